@@ -1,0 +1,10 @@
+# NProp on scikit-learn's digits, an example a round. Offline.
+# deepgames run digits
+data: {name: digits}
+network:
+  - {dense: 32, gates: [relu]}
+  - {dense: 32, gates: [relu]}
+  - {dense: outputs}
+player: {name: nprop, learning_rate: 0.3, epsilon: 1}
+within: {name: l2_ball, radius: 10}
+train: {epochs: 5, batch_size: 1}

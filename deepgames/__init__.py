@@ -1,0 +1,30 @@
+"""Train a neural network as a game between its units, and measure that game."""
+
+from deepgames import players
+from deepgames.game.game import Game
+from deepgames.network import errors, gates
+from deepgames.network.layer import Layer
+from deepgames.units.layout import roster
+from deepgames.units.ledger import track_regret, waking_regret
+from deepgames.units.player import whole
+from deepgames.units.population import per_unit
+from deepgames.units.referee import start_within
+from deepgames.units.sets import Box, L1Ball, L2Ball, Simplex
+
+__all__ = [
+    "Box",
+    "Game",
+    "L1Ball",
+    "L2Ball",
+    "Layer",
+    "Simplex",
+    "errors",
+    "gates",
+    "per_unit",
+    "players",
+    "roster",
+    "start_within",
+    "track_regret",
+    "waking_regret",
+    "whole",
+]

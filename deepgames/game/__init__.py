@@ -1,0 +1,1 @@
+"""The game step, the path-sum games, the zanni game and plain circadian games."""

@@ -1,0 +1,145 @@
+"""The functions that a config may name, and calling them with a config's arguments.
+
+A config is data: only built-ins, optax's optimisers and schedules, and the functions of files
+given as plugins can be reached. Nothing is ever imported because a config names it.
+"""
+
+import importlib.util
+import inspect
+import sys
+from collections.abc import Callable, Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+import optax
+import optax.contrib
+
+from deepgames import players
+from deepgames.lab.problems import BadInput, blame
+from deepgames.network import gates
+from deepgames.units.checks import require_positive, unknown
+from deepgames.units.sets import Box, L1Ball, L2Ball, Simplex
+
+Functions = dict[str, Callable[..., Any]]
+ALL_ROUNDS = "rounds"  # as an argument's value, the length of the run
+
+
+def _exported(module: Any) -> Functions:
+    return {name: getattr(module, name) for name in module.__all__}
+
+
+def _public_functions(module: Any, prefix: str) -> Functions:
+    found = inspect.getmembers(module, inspect.isfunction)
+    return {f"{prefix}.{name}": f for name, f in found if not name.startswith("_")}
+
+
+def _optax_optimisers() -> Functions:
+    found = _public_functions(optax, "optax") | _public_functions(optax.contrib, "optax.contrib")
+    return {
+        name: function
+        for name, function in found.items()
+        if "learning_rate" in inspect.signature(function).parameters and ".scale_by" not in name
+    }
+
+
+BUILT_INS: dict[str, Functions] = {
+    "player": _exported(players) | _optax_optimisers(),
+    "set": {"l2_ball": L2Ball, "l1_ball": L1Ball, "box": Box, "simplex": Simplex},
+    "gate": _exported(gates),
+    "schedule": {
+        name: function
+        for name, function in _public_functions(optax.schedules, "optax").items()
+        if name.endswith(("_schedule", "_decay"))
+    },
+}
+
+
+def _load_plugin(path: Path) -> Functions:
+    spec = importlib.util.spec_from_file_location(f"deepgames_plugin_{path.stem}", path)
+    if not path.is_file() or spec is None or spec.loader is None:
+        raise BadInput(f"--plugin {path}: there is no such Python file.")
+    module = sys.modules[spec.name] = importlib.util.module_from_spec(spec)
+    with blame(f"--plugin {path} failed to load", Exception):
+        spec.loader.exec_module(module)
+    return {
+        f"{path.stem}.{name}": value
+        for name, value in vars(module).items()
+        if callable(value) and getattr(value, "__module__", None) == spec.name and name[0] != "_"
+    }
+
+
+def _check_like_default(name: str, value: Any, parameter: inspect.Parameter | None) -> None:
+    """optax checks nothing, and would take the text "no" as true or climb at a negative rate."""
+    default = None if parameter is None else parameter.default
+    if name == "learning_rate" and value is not None and not callable(value):
+        require_positive(name, value)
+    if isinstance(default, bool) and not isinstance(value, bool):
+        raise ValueError(f"{name} must be true or false, but got {value!r}.")
+    if isinstance(default, int | float) and isinstance(value, str | list):
+        raise ValueError(f"{name} must be a number, but got {value!r}.")
+
+
+class Catalogue:
+    """Built-ins, and the functions of `plugins` as `stem.function`."""
+
+    def __init__(self, plugins: Sequence[str | Path] = ()) -> None:
+        self.plugins = [Path(path) for path in plugins]
+        stems = ["optax"] + [path.stem for path in self.plugins]
+        if len(set(stems)) < len(stems):
+            raise BadInput("--plugin: each file needs a name of its own, other than optax.")
+        self.own = {name: f for path in self.plugins for name, f in _load_plugin(path).items()}
+
+    def find(self, kind: str, name: Any) -> Callable[..., Any]:
+        known = {n: f for each in kind.split(" or ") for n, f in BUILT_INS[each].items()} | self.own
+        if isinstance(name, str) and name in known:
+            return known[name]
+        stem, dot, _ = str(name).partition(".")
+        if dot and stem not in ["optax", *(path.stem for path in self.plugins)]:
+            raise ValueError(f"{name!r} needs its file: pass --plugin {stem}.py.")
+        raise ValueError(unknown(kind, name, known))
+
+    def parameters(self, kind: str, name: str) -> Mapping[str, inspect.Parameter]:
+        return inspect.signature(self.find(kind, name)).parameters
+
+    def defaults(self, kind: str, name: str) -> dict[str, Any]:
+        found = {key: p.default for key, p in self.parameters(kind, name).items()}
+        return {key: value for key, value in found.items() if type(value) in (int, float, bool)}
+
+    def call(
+        self, kind: str, name: Any, arguments: Mapping[str, Any], key: str, **context: Any
+    ) -> Any:
+        """Call the function at the config's `key`. `context` has `rounds`, and maybe `within`."""
+        with blame(f"{key}.name" if kind != "gate" else key):
+            function = self.find(kind, name)
+        parameters = inspect.signature(function).parameters
+        named = {k: p for k, p in parameters.items() if k != "within" and p.kind != p.VAR_KEYWORD}
+        takes_any = any(p.kind == p.VAR_KEYWORD for p in parameters.values())
+        given = {}
+        for argument, value in arguments.items():
+            where = f"{key}.{argument}"
+            if argument == "within":
+                raise BadInput(f"{where}: give the set once, as `within` beside `player`.")
+            if argument not in named and not takes_any:
+                raise BadInput(f"{where}: {unknown(f'argument of {name}', argument, named)}")
+            given[argument] = self._value(value, where, context)
+            with blame(where):
+                _check_like_default(argument, given[argument], named.get(argument))
+        if "within" in parameters and context.get("within") is not None:
+            given["within"] = context["within"]
+        for argument, p in parameters.items():
+            is_needed = p.default is p.empty and p.kind not in (p.VAR_KEYWORD, p.VAR_POSITIONAL)
+            if is_needed and argument not in given:
+                where = argument if argument == "within" else f"{key}.{argument}"
+                raise BadInput(f"{where}: {name} needs this key.")
+        with blame(key, ValueError, TypeError):
+            return function(**given)
+
+    def _value(self, value: Any, key: str, context: dict[str, Any]) -> Any:
+        if isinstance(value, dict) and "name" in value:
+            arguments = {k: v for k, v in value.items() if k != "name"}
+            return self.call("schedule or player", value["name"], arguments, key, **context)
+        if isinstance(value, list):
+            return [self._value(v, f"{key}.{i}", context) for i, v in enumerate(value)]
+        if isinstance(value, str):
+            return context["rounds"] if value == ALL_ROUNDS else self.own.get(value, value)
+        return value

@@ -1,0 +1,147 @@
+"""Reading a config: a preset or a YAML file, with dotted overrides."""
+
+import copy
+import io
+import typing
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+import pydantic
+import yaml
+from omegaconf import OmegaConf
+from omegaconf.errors import OmegaConfBaseException
+
+from deepgames.lab.catalogue import Catalogue
+from deepgames.lab.problems import BadInput, blame
+from deepgames.lab.schema import Config, Section
+from deepgames.units.checks import unknown
+
+MAX_CONFIG_BYTES = 256_000
+MAX_CONFIG_DEPTH = 16
+
+Source = str | Path | Mapping[str, Any]
+
+
+def presets() -> dict[str, Path]:
+    here = Path(__file__).parent
+    folder = here / "configs" if (here / "configs").is_dir() else here.parents[1] / "configs"
+    return dict(sorted((path.stem, path) for path in folder.glob("*.yaml")))
+
+
+def parse_yaml(text: str | bytes, where: object) -> dict[str, Any]:
+    """OmegaConf reads 1e-3 as a number and refuses repeated keys. `${...}` stays text."""
+    if len(text) > MAX_CONFIG_BYTES:
+        raise BadInput(f"{where}: a config may have at most {MAX_CONFIG_BYTES:,} bytes.")
+    with blame(where, ValueError, OSError, yaml.YAMLError, OmegaConfBaseException):
+        text = text.decode("utf-8-sig") if isinstance(text, bytes) else text
+        depth = 0
+        for event in yaml.parse(text):
+            depth += isinstance(event, yaml.CollectionStartEvent)
+            depth -= isinstance(event, yaml.CollectionEndEvent)
+            if depth > MAX_CONFIG_DEPTH:
+                raise ValueError(f"a config may nest at most {MAX_CONFIG_DEPTH} levels deep.")
+        parsed: Any = OmegaConf.to_container(OmegaConf.load(io.StringIO(text)), resolve=False)
+        if not isinstance(parsed, dict):
+            raise ValueError("a config is a mapping with keys such as network and player.")
+        return parsed
+
+
+def _read(source: Source) -> dict[str, Any]:
+    if isinstance(source, Mapping):
+        return copy.deepcopy(dict(source))
+    path = Path(source) if Path(source).is_file() else presets().get(str(source))
+    if path is None:
+        raise BadInput(f"{source} is not a file. {unknown('preset', str(source), presets())}")
+    with blame(path, OSError), path.open("rb") as file:
+        return parse_yaml(file.read(MAX_CONFIG_BYTES + 1), path)
+
+
+def parse_overrides(overrides: Sequence[str]) -> dict[str, Any]:
+    """KEY=VALUE words as {dotted key: value}, each value read as YAML."""
+    parsed = {}
+    for override in overrides:
+        key, equals, text = override.partition("=")
+        if not equals or not all(key.split(".")):
+            raise BadInput(f"{override!r} is not an override. Write KEY=VALUE: train.epochs=3.")
+        if key in parsed:
+            raise BadInput(f"{key} is given twice. Keep one.")
+        is_path = key == "data.path" and text != "null"  # a file may well be named 2024 or a#b
+        parsed[key] = text if is_path else parse_yaml(f"value: {text}", key)["value"]
+    return parsed
+
+
+def set_key(tree: Any, key: str, value: Any) -> Any:
+    """Set a dotted key, in which a number counts into a list. Returns the key's container."""
+    parts = key.split(".")
+    for depth, part in enumerate(parts):
+        place: Any = part
+        if isinstance(tree, list):
+            if not part.isdecimal() or int(part) >= len(tree):
+                above = ".".join(parts[:depth])
+                raise BadInput(f"{key}: {above} is a list with entries 0 to {len(tree) - 1}.")
+            place = int(part)
+        elif not isinstance(tree, dict):
+            raise BadInput(f"{key}: {'.'.join(parts[:depth])} is {tree!r}, which has no keys.")
+        if depth == len(parts) - 1:
+            tree[place] = copy.deepcopy(value)
+            return tree
+        if isinstance(tree, dict) and tree.get(place) is None:
+            tree[place] = {}
+        elif part in ("player", "within") and isinstance(tree[place], str):
+            tree[place] = {"name": tree[place]}
+        tree = tree[place]
+
+
+def _override(tree: dict[str, Any], overrides: Mapping[str, Any], catalogue: Catalogue) -> None:
+    # Names go first: a new player or set drops those of the old one's arguments that it lacks.
+    for key in sorted(overrides, key=lambda key: (key.count("."), not key.endswith(".name"))):
+        section = set_key(tree, key, overrides[key])
+        *_, owner, last = "", *key.split(".")
+        if last == "name" and owner in ("player", "within") and isinstance(section["name"], str):
+            with blame(key):
+                takes = catalogue.parameters("set" if owner == "within" else owner, section["name"])
+            for stale in set(section) - {"name", "whole", "clip", *takes}:
+                del section[stale]
+
+
+def _keys_at(location: Sequence[Any]) -> list[str]:
+    def section_in(annotation: Any) -> Any:
+        if isinstance(annotation, type) and issubclass(annotation, Section):
+            return annotation
+        return next(filter(None, map(section_in, typing.get_args(annotation))), None)
+
+    section: Any = Config
+    for part in location:
+        if part in section.model_fields:
+            section = section_in(section.model_fields[part].annotation)
+    return [field.alias or key for key, field in section.model_fields.items()]
+
+
+def _explain(error: pydantic.ValidationError) -> str:
+    lines: dict[str, str] = {}
+    for fault in error.errors():
+        # Pydantic appends the name of each member of a union that it tried.
+        place = [p for p in fault["loc"] if not any(m in str(p) for m in ("[", "constrained-"))]
+        key = ".".join(map(str, place))
+        if fault["type"] == "extra_forbidden":
+            text = unknown("key", fault["loc"][-1], _keys_at(fault["loc"][:-1]))
+        elif fault["type"] == "missing":
+            text = "this key is required."
+        elif fault["type"] == "value_error":
+            text = f"{fault['ctx']['error']}."
+        elif fault["type"] == "model_type":
+            text = f"expected keys and values, as in {{name: ...}}, but got {fault['input']!r}."
+        else:
+            text = f"{fault['msg']}, but got {fault['input']!r}."
+        lines.setdefault(key, f"{key}: {text}")
+    return "\n".join(list(lines.values())[:5])
+
+
+def load_config(source: Source, overrides: Mapping[str, Any], catalogue: Catalogue) -> Config:
+    tree = _read(source)
+    _override(tree, overrides, catalogue)
+    try:
+        return Config.model_validate(tree)
+    except pydantic.ValidationError as error:
+        raise BadInput(_explain(error)) from error

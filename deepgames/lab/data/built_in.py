@@ -1,0 +1,20 @@
+"""Data sets that need no file."""
+
+import numpy as np
+
+from deepgames.lab.data.dataset import Examples
+
+
+def digits() -> Examples:
+    """scikit-learn's 1,797 images of 8 x 8 (Alpaydin and Kaynak 1998), scaled to [0, 1]."""
+    from sklearn.datasets import load_digits  # slow to import, and only this set needs it
+
+    found = load_digits()
+    x = (found.images[..., None] / 16).astype(np.float32)
+    return Examples(x, found.target.astype(np.int32), list(range(10)))
+
+
+def parity(bits: int = 10) -> Examples:
+    """Every string of `bits` signs, once, labelled by whether it has an odd number of +1."""
+    ones = (np.arange(2**bits)[:, None] >> np.arange(bits)) & 1
+    return Examples((2 * ones - 1).astype(np.float32), (ones.sum(1) % 2).astype(np.int32), [0, 1])

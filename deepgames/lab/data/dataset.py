@@ -1,0 +1,61 @@
+"""A data set as the lab holds it, and splitting one."""
+
+import dataclasses
+from typing import Any
+
+import numpy as np
+
+from deepgames.lab.problems import BadInput
+
+
+@dataclasses.dataclass(frozen=True)
+class Examples:
+    """What a reader returns. `test` marks the rows of an official test set."""
+
+    x: Any
+    y: np.ndarray
+    classes: list[Any] | None  # None for regression
+    test: np.ndarray | None = None
+    validation_share: float = 0.1
+
+
+@dataclasses.dataclass(frozen=True)
+class Dataset:
+    """All examples in one pair of arrays, and the rows of each split."""
+
+    x: np.ndarray
+    y: np.ndarray
+    classes: list[Any] | None
+    rows: dict[str, np.ndarray]  # "train", "validation" and "test"
+
+
+def _hold_out(
+    rows: np.ndarray, labels: np.ndarray | None, share: float, rng: np.random.RandomState
+) -> tuple[np.ndarray, np.ndarray]:
+    """Take evenly spaced rows from a shuffle sorted by class, so that classes keep their shares."""
+    rows = rng.permutation(rows)
+    rows = rows if labels is None else rows[np.argsort(labels[rows], kind="stable")]
+    count = max(round(share * len(rows)), 1) if share and len(rows) else 0
+    taken = ((np.arange(count) + 0.5) * len(rows) / max(count, 1)).astype(int)
+    return np.sort(np.delete(rows, taken)), np.sort(rows[taken])
+
+
+def split_rows(
+    examples: Examples, validation: float, test: float | None, seed: int
+) -> dict[str, np.ndarray]:
+    """`test` is a share of all rows, and `validation` a share of those that are left."""
+    rng = np.random.RandomState(seed)  # unlike Generator, its stream never changes
+    labels = None if examples.classes is None else examples.y
+    if examples.test is None:
+        rest, tested = _hold_out(np.arange(len(examples.y)), labels, test or 0, rng)
+    elif test is None:
+        rest, tested = np.flatnonzero(~examples.test), np.flatnonzero(examples.test)
+    else:
+        raise BadInput("data.test: these data have a test set of their own. Remove the key.")
+    trained, validated = _hold_out(rest, labels, validation, rng)
+    if not len(trained):
+        raise BadInput(
+            f"data.validation and data.test leave none of the {len(examples.y)} examples for "
+            f"training. Lower them."
+        )
+    return {"train": trained, "validation": validated, "test": tested}

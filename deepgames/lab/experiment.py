@@ -1,0 +1,110 @@
+"""A config made real: its data, its game and its order of play, all checked before training."""
+
+import functools
+import math
+from typing import Any
+
+import jax
+import numpy as np
+
+from deepgames.game.game import Game, GameState
+from deepgames.lab.build_game import build_game, player_label
+from deepgames.lab.build_network import build_network, with_names
+from deepgames.lab.catalogue import Catalogue
+from deepgames.lab.data.dataset import Dataset
+from deepgames.lab.problems import BadInput, blame
+from deepgames.lab.schema import Config, PlayerChoice
+from deepgames.lab.task import Task
+from deepgames.units.memory import require_memory, size_in_bytes
+
+PADDING = -1  # in a table of rows: no example
+
+
+@functools.lru_cache(maxsize=256)
+def _shuffle(seed: int, epoch: int, examples: int) -> np.ndarray:
+    return np.random.RandomState([seed, epoch]).permutation(examples).astype(np.int32)
+
+
+class Experiment:
+    def __init__(self, config: Config, data: Dataset, catalogue: Catalogue) -> None:
+        self.data, self.catalogue = data, catalogue
+        self.task = Task.of(data, config.error)
+        self.batch_size = min(config.train.batch_size, len(data.rows["train"]))
+        self.rounds_per_epoch = math.ceil(len(data.rows["train"]) / self.batch_size)
+        self.rounds = config.train.epochs * self.rounds_per_epoch
+        if self.rounds >= 2**31:
+            raise BadInput(f"train.epochs: {self.rounds:,} rounds are more than can be counted.")
+        self.log_every = config.train.log_every or math.ceil(self.rounds_per_epoch / 4)
+        self.config = self._completed(config)
+        self.game = self.build(self.config)
+        self.players = {
+            str(layer.name): player_label(layer.player or config.player)
+            for layer in self.config.network
+            if layer.has_units
+        }
+
+    def _completed(self, config: Config) -> Config:
+        """With defaults written out, so that it repeats the run even if they change."""
+
+        def with_defaults(choice: PlayerChoice | None, key: str) -> PlayerChoice | None:
+            if choice is None:
+                return None
+            with blame(f"{key}.name"):
+                defaults = self.catalogue.defaults("player", choice.name)
+            return PlayerChoice.model_validate(defaults | dict(choice))
+
+        network = [
+            layer.model_copy(update={"player": with_defaults(layer.player, f"network.{i}.player")})
+            for i, layer in enumerate(with_names(config.network))
+        ]
+        player = with_defaults(config.player, "player")
+        return config.model_copy(
+            update={"network": network, "player": player, "error": self.task.error_name}
+        )
+
+    def build(self, config: Config) -> Game:
+        space_axes = max(self.data.x.ndim - 2, 0)
+        model = build_network(
+            config.network, self.task.outputs, space_axes, self.catalogue, self.rounds
+        )
+        return build_game(config, model, self.task.error, self.catalogue, self.rounds)
+
+    def start(self, game: Game, seed: Any) -> GameState:
+        return game.init(jax.random.key(seed), np.zeros_like(self.data.x[:1]))
+
+    def check(self) -> GameState:
+        """Trace the start and one round, allocating nothing. Returns the state's shapes."""
+        x, y = self.data.x[: self.batch_size], self.data.y[: self.batch_size]
+        with blame("network", ValueError, TypeError):
+            outputs, _ = jax.eval_shape(self.game.model.init_with_output, jax.random.key(0), x)
+        if outputs.shape[1:] != (self.task.outputs,):
+            raise BadInput(
+                f"Layer {self.config.network[-1].name!r}: the network's output has shape "
+                f"{outputs.shape[1:]}, but the data need shape ({self.task.outputs},). "
+                f"End with {{dense: outputs}}."
+            )
+        with blame("player", Exception):  # a plugin can fail in any way
+            state = jax.eval_shape(lambda: self.start(self.game, 0))
+            jax.eval_shape(self.game.step, state, (x, y))
+            advice = "Narrow the network, or choose a lighter player."
+            require_memory("The game's state", size_in_bytes(state), 3, advice)
+        return state
+
+    def rows_for(self, first: int, stop: int) -> np.ndarray:
+        """The examples of rounds [first, stop), a row a round. An epoch's last may be padded."""
+        train, per_epoch = self.data.rows["train"], self.rounds_per_epoch
+        pieces = []
+        for epoch in range(first // per_epoch, math.ceil(stop / per_epoch)):
+            order = np.full(per_epoch * self.batch_size, PADDING, np.int32)
+            order[: len(train)] = train[_shuffle(self.config.seed, epoch, len(train))]
+            begins = epoch * per_epoch
+            pieces.append(order.reshape(per_epoch, -1)[max(first - begins, 0) : stop - begins])
+        return np.concatenate(pieces)
+
+    def next_log(self, played: int) -> int:
+        """The round after which the next row of metrics is written."""
+        if self.config.train.log_every:
+            return min((played // self.log_every + 1) * self.log_every, self.rounds)
+        epoch, into = divmod(played, self.rounds_per_epoch)
+        quarter = min((into // self.log_every + 1) * self.log_every, self.rounds_per_epoch)
+        return min(epoch * self.rounds_per_epoch + quarter, self.rounds)

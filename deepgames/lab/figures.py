@@ -1,0 +1,72 @@
+"""Units' standings as tables, and the figures that sum them up."""
+
+import importlib.metadata
+import platform
+from typing import Any
+
+import jax
+import numpy as np
+import pandas as pd
+
+from deepgames.lab.experiment import Experiment
+
+Standings = dict[str, dict[str, np.ndarray]]
+
+
+def unit_table(
+    experiment: Experiment, standings: Standings, woken: dict[str, np.ndarray]
+) -> pd.DataFrame:
+    """A row for each unit, in the network's order."""
+    first = ["waking_rounds", "wake_rate", "awake_share", "regret", "bound"]
+    return pd.concat(
+        pd.DataFrame(
+            {"layer": name, "unit": np.arange(len(woken[name])), "player": player}
+            | {key: standings[name][key] for key in [*first, *standings[name]]}
+            | {"dead": ~woken[name]}
+        )
+        for name, player in experiment.players.items()
+    )
+
+
+def layer_figures(units: dict[str, np.ndarray]) -> dict[str, Any]:
+    """One layer's standings summed up. A NaN in any unit makes the figure NaN."""
+    with np.errstate(all="ignore"):
+        low, median, high = np.quantile(units["regret"], [0.1, 0.5, 0.9])
+    return {
+        "units": len(units["regret"]),
+        "regret_max": units["regret"].max(),
+        "regret_p90": high,
+        "regret_median": median,
+        "regret_p10": low,
+        "total_regret_median": np.median(units["regret"] * units["waking_rounds"]),
+        "bound_max": units["bound"].max(),
+        "wake_rate": units["wake_rate"].mean(),
+        "awake_share": units["awake_share"].mean(),
+        "zero_weights": units["zero_weights"].mean(),
+    }
+
+
+def network_figures(units: pd.DataFrame) -> dict[str, Any]:
+    return {
+        "zero_weights": np.average(units["zero_weights"], weights=units["weights"]),
+        "dead_units": units["dead"].mean(),
+        "max_regret": units["regret"].max(skipna=False),
+    }
+
+
+def collapse_warnings(woken: dict[str, np.ndarray]) -> list[str]:
+    return [
+        f"Every unit of layer {name} is dead: no training example wakes it, so nothing passes "
+        f"through it, and its low regret is no success. Try a smaller step."
+        for name, flags in woken.items()
+        if not flags.any()
+    ]
+
+
+def environment() -> dict[str, Any]:
+    packages = ("deepgames", "jax", "jaxlib", "flax", "optax", "orbax-checkpoint", "numpy")
+    versions = {name: importlib.metadata.version(name) for name in packages}
+    return {
+        "versions": {"python": platform.python_version(), **versions},
+        "device": jax.devices()[0].device_kind,
+    }

@@ -1,0 +1,102 @@
+"""The files of a run folder."""
+
+import itertools
+import json
+import math
+import os
+import time
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import pandas as pd
+from omegaconf import OmegaConf
+
+from deepgames.lab.problems import BadInput, blame
+from deepgames.lab.schema import Config
+
+FORMAT = 1
+
+
+def refuse_existing(out: Path | None) -> None:
+    if out is not None and out.exists() and (not out.is_dir() or any(out.iterdir())):
+        raise BadInput(f"--out {out} exists already, and is never overwritten. Choose another.")
+
+
+def create_folder(out: Path | None, name: str) -> Path:
+    """`out`, or a new folder under runs/."""
+    refuse_existing(out)
+    with blame("--out", OSError):
+        if out is not None:
+            out.mkdir(parents=True, exist_ok=True)
+            return out
+        stem = f"{name}-{time.strftime('%Y%m%d-%H%M%S')}"
+        for attempt in itertools.count(1):
+            folder = Path("runs") / (stem if attempt == 1 else f"{stem}-{attempt}")
+            try:
+                folder.mkdir(parents=True)
+            except FileExistsError:
+                continue
+            break
+    return folder
+
+
+def write_whole(path: Path, text: str) -> None:
+    """Readers see the old file or the new one, even after a kill or on a full disk."""
+    draft = path.with_name(f".{path.name}.tmp")
+    with draft.open("w", encoding="utf-8", newline="") as file:
+        file.write(text)
+        file.flush()
+        os.fsync(file.fileno())
+    draft.replace(path)
+
+
+def plain(value: Any) -> Any:
+    """JSON's types, with None for a number that is not finite."""
+    if isinstance(value, dict):
+        return {key: plain(item) for key, item in value.items()}
+    if isinstance(value, list | tuple):
+        return [plain(item) for item in value]
+    if hasattr(value, "dtype"):
+        return plain(np.asarray(value).tolist())
+    return None if isinstance(value, float) and not math.isfinite(value) else value
+
+
+def write_json(path: Path, content: Any) -> None:
+    write_whole(path, json.dumps(plain(content), indent=2) + "\n")
+
+
+def write_config(folder: Path, config: Config) -> None:
+    write_whole(folder / "config.yaml", OmegaConf.to_yaml(config.as_dict()))
+
+
+def _csv(table: pd.DataFrame, header: bool = True) -> str:
+    finite = table.replace([np.inf, -np.inf], np.nan)
+    return finite.to_csv(index=False, header=header, lineterminator="\n")
+
+
+def write_table(path: Path, table: pd.DataFrame) -> None:
+    write_whole(path, _csv(table))
+
+
+def append_rows(path: Path, table: pd.DataFrame) -> None:
+    with path.open("a", encoding="utf-8", newline="") as file:
+        file.write(_csv(table, header=file.tell() == 0))
+        file.flush()
+        os.fsync(file.fileno())
+
+
+def read_summary(folder: Path) -> dict[str, Any]:
+    path = folder / "summary.json"
+    if not path.is_file() or not (folder / "config.yaml").is_file():
+        raise BadInput(f"{folder} is not a run folder: it needs summary.json and config.yaml.")
+    with blame(path, ValueError, OSError):
+        summary = json.loads(path.read_bytes())
+    if not isinstance(summary, dict) or not isinstance(summary.get("format"), int):
+        raise BadInput(f"{folder} is not a run folder: its summary.json has no format.")
+    if summary["format"] > FORMAT:
+        raise BadInput(
+            f"{folder} has format {summary['format']}, and this version of deepgames reads up to "
+            f"format {FORMAT}. Upgrade deepgames."
+        )
+    return summary

@@ -1,0 +1,124 @@
+"""Keeping one run's folder up to date as it is played."""
+
+import dataclasses
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import pandas as pd
+
+from deepgames.lab import figures
+from deepgames.lab.checkpoints import save_checkpoint
+from deepgames.lab.engine import Evaluation
+from deepgames.lab.experiment import Experiment
+from deepgames.lab.folder import FORMAT, append_rows, plain, write_config, write_json, write_table
+
+SUMMARY_FIGURES = (
+    "online_loss",
+    "train_loss",
+    "train_error",
+    "validation_loss",
+    "validation_error",
+    "test_loss",
+    "test_error",
+    "zero_weights",
+    "dead_units",
+    "max_regret",
+)
+
+
+@dataclasses.dataclass
+class Progress:
+    """What a checkpoint holds besides the game's state."""
+
+    rounds: int = 0
+    examples: int = 0
+    loss_sum: float = 0.0
+    logged_examples: int = 0  # as of the last row of metrics
+    logged_loss_sum: float = 0.0
+    compile_seconds: float = 0.0
+    train_seconds: float = 0.0
+
+    def count(self, losses: np.ndarray, sizes: np.ndarray) -> None:
+        # One by one, so that the sum does not depend on where chunks end.
+        for loss, size in zip(losses.tolist(), sizes.tolist(), strict=False):
+            self.rounds += 1
+            self.examples += size
+            self.loss_sum += loss * size
+
+    @property
+    def online_loss(self) -> float:
+        return self.loss_sum / self.examples if self.examples else np.nan
+
+
+class Recorder:
+    def __init__(self, experiment: Experiment, folder: Path) -> None:
+        self.experiment, self.folder, self.progress = experiment, folder, Progress()
+
+    def begin(self) -> None:
+        write_config(self.folder, self.experiment.config)
+        self.summarise("interrupted")  # true of any run that never gets to say otherwise
+
+    def log(self, standings: figures.Standings, validation: Evaluation) -> None:
+        now, woken = self.progress, validation.woken
+        layers = pd.DataFrame(
+            {"round": now.rounds, "layer": name}
+            | figures.layer_figures(standings[name])
+            | {"dead_on_validation": np.mean(~woken[name]) if woken else np.nan}
+            for name in self.experiment.players
+        )
+        row = {
+            "round": now.rounds,
+            "epoch": now.rounds / self.experiment.rounds_per_epoch,
+            "examples": now.examples,
+            "seconds": now.train_seconds,
+            "loss": (now.loss_sum - now.logged_loss_sum) / (now.examples - now.logged_examples),
+            "online_loss": now.online_loss,
+            "validation_loss": validation.loss,
+            "validation_error": validation.error,
+            "max_regret": layers["regret_max"].max(skipna=False),
+        }
+        append_rows(self.folder / "metrics.csv", pd.DataFrame([row]))
+        append_rows(self.folder / "layers.csv", layers)
+        now.logged_examples, now.logged_loss_sum = now.examples, now.loss_sum
+
+    def checkpoint(self, state: Any) -> None:
+        save_checkpoint(self.folder, self.progress.rounds, state, dataclasses.asdict(self.progress))
+
+    def finish(
+        self, status: str, standings: figures.Standings, scores: dict[str, Evaluation]
+    ) -> dict[str, Any]:
+        woken = scores["train"].woken
+        units = figures.unit_table(self.experiment, standings, woken)
+        write_table(self.folder / "units.csv", units)
+        found = figures.network_figures(units)
+        for split, score in scores.items():
+            found |= {f"{split}_loss": score.loss, f"{split}_error": score.error}
+        layers = {
+            name: {"player": player, "dead_units": np.mean(~woken[name])}
+            | figures.layer_figures(standings[name])
+            for name, player in self.experiment.players.items()
+        }
+        warnings = figures.collapse_warnings(woken)
+        return self.summarise(status, **found, layers=layers, warnings=warnings)
+
+    def summarise(self, status: str, **found: Any) -> dict[str, Any]:
+        now = self.progress
+        summary = {
+            "format": FORMAT,
+            "status": status,
+            "rounds": now.rounds,
+            "diverged_at_round": now.rounds + 1 if status == "diverged" else None,
+            "player": ", ".join(dict.fromkeys(self.experiment.players.values())),
+            **dict.fromkeys(SUMMARY_FIGURES),
+            "online_loss": now.online_loss,
+            "compile_seconds": now.compile_seconds,
+            "train_seconds": now.train_seconds,
+            "examples": {split: len(rows) for split, rows in self.experiment.data.rows.items()},
+            "layers": {},
+            "warnings": [],
+            **found,
+            **figures.environment(),
+        }
+        write_json(self.folder / "summary.json", summary)
+        return plain(summary)

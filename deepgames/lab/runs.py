@@ -1,0 +1,47 @@
+"""Running a config, from Python or for the command line."""
+
+import dataclasses
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+from deepgames.lab.catalogue import Catalogue
+from deepgames.lab.config import Source, load_config
+from deepgames.lab.data.load import load_data
+from deepgames.lab.experiment import Experiment
+from deepgames.lab.folder import create_folder, refuse_existing
+from deepgames.lab.recorder import Recorder
+from deepgames.lab.training import OnProgress, train
+
+
+@dataclasses.dataclass(frozen=True)
+class Run:
+    """A run folder and its `summary.json`."""
+
+    folder: Path
+    summary: dict[str, Any]
+
+
+def prepare(source: Source, overrides: Mapping[str, Any], catalogue: Catalogue) -> Experiment:
+    config = load_config(source, overrides, catalogue)
+    data, section = load_data(config.data)
+    return Experiment(config.model_copy(update={"data": section}), data, catalogue)
+
+
+def run(
+    config: Source,
+    overrides: Mapping[str, Any] | None = None,
+    *,
+    out: str | Path | None = None,
+    plugins: Sequence[str | Path] = (),
+    on_progress: OnProgress | None = None,
+) -> Run:
+    """Train a preset, a YAML file or a mapping, with `overrides` by dotted key."""
+    out = None if out is None else Path(out)
+    refuse_existing(out)
+    experiment = prepare(config, overrides or {}, Catalogue(plugins))
+    experiment.check()
+    name = "run" if isinstance(config, Mapping) else Path(config).stem
+    recorder = Recorder(experiment, create_folder(out, name))
+    recorder.begin()
+    return Run(recorder.folder, train(recorder, on_progress))

@@ -1,0 +1,130 @@
+"""The keys of a config, and their types."""
+
+from typing import Annotated, Any, Literal, Self
+
+from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, model_validator
+
+Count = Annotated[int, Field(ge=1)]
+Seed = Annotated[int, Field(ge=0, lt=2**32)]
+Share = Annotated[float, Field(ge=0, lt=1)]
+Name = Annotated[str, Field(pattern=r"^[A-Za-z][A-Za-z0-9_]*$")]
+Names = Annotated[list[Name], BeforeValidator(lambda v: [v] if isinstance(v, str) else v)]
+
+
+class Section(BaseModel):
+    model_config = ConfigDict(extra="forbid", strict=True, allow_inf_nan=False)
+
+
+class Choice(Section):
+    """A function by name, with its arguments beside the name."""
+
+    model_config = ConfigDict(extra="allow")
+    name: str
+
+    @model_validator(mode="before")
+    @classmethod
+    def _bare_name(cls, value: Any) -> Any:
+        return {"name": value} if isinstance(value, str) else value
+
+    @property
+    def arguments(self) -> dict[str, Any]:
+        return dict(self.model_extra or {})
+
+
+class PlayerChoice(Choice):
+    whole: bool = False
+
+
+class Penalty(Section):
+    l1: Annotated[float, Field(ge=0)] = 0.0
+    l2: Annotated[float, Field(ge=0)] = 0.0
+
+
+class LayerConfig(Section):
+    name: Name | None = None
+    dense: Count | Literal["outputs"] | None = None
+    conv: Count | Literal["outputs"] | None = None
+    kernel: Count | list[Count] | None = None
+    stride: Count | list[Count] | None = None
+    padding: Literal["valid", "same"] | Annotated[int, Field(ge=0)] | None = None
+    sum: Names | None = None
+    concat: Names | None = None
+    source: Names | None = Field(None, alias="from")
+    plus: Name | None = None
+    gates: list[str | dict[str, Any]] = []
+    output: bool = False
+    bias: bool = True
+    init: Literal["lecun", "he", "glorot", "zeros"] = "lecun"
+    protagonist: Literal["unit", "layer"] = "unit"
+    player: PlayerChoice | None = None
+    within: Choice | None = None
+    penalty: Penalty | None = None
+
+    @property
+    def kind(self) -> str:
+        kinds = [kind for kind in ("dense", "conv", "sum", "concat") if getattr(self, kind)]
+        return " and ".join(kinds) or "gates"
+
+    @property
+    def has_units(self) -> bool:
+        return self.kind in ("dense", "conv")
+
+    @model_validator(mode="after")
+    def _keys_suit_the_kind(self) -> Self:
+        if " and " in self.kind or (self.kind == "gates" and not self.gates):
+            raise ValueError("a layer is one of dense, conv, sum and concat, or has only gates")
+        if self.conv and self.kernel is None:
+            raise ValueError("a conv layer needs a kernel, such as kernel: 3")
+        unfit = [] if self.conv else ["kernel", "stride", "padding"]
+        if not self.has_units:
+            unfit += ["bias", "init", "protagonist", "player", "within", "penalty"]
+        for key in unfit + (["source"] if self.sum or self.concat else []):
+            if getattr(self, key) != (field := type(self).model_fields[key]).default:
+                raise ValueError(f"{field.alias or key} does not apply to a {self.kind} layer")
+        return self
+
+
+class DataConfig(Section):
+    name: str | None = None
+    path: str | None = None
+    validation: Share | None = None
+    test: Share | None = None
+    split_seed: Seed = 0
+    pool: Count | None = None
+    examples: Count | None = None
+    bits: Annotated[int, Field(ge=1, le=20)] | None = None
+
+
+class TrainConfig(Section):
+    epochs: Count = 5
+    batch_size: Count = 1
+    log_every: Count | None = None
+    in_turn: bool = False
+
+
+class Config(Section):
+    seed: Seed = 0
+    data: DataConfig = DataConfig(name="digits")
+    network: Annotated[list[LayerConfig], Field(min_length=1)]
+    error: Literal["cross_entropy", "squared", "logistic", "hinge"] | None = None
+    player: PlayerChoice
+    within: Choice | None = None
+    penalty: Penalty | None = None
+    train: TrainConfig = TrainConfig()
+
+    def as_dict(self) -> dict[str, Any]:
+        return _without_unset(self)
+
+
+def _without_unset(value: Any) -> Any:
+    """Plain data. A None is left out only where it is the default, so the result reads back."""
+    if isinstance(value, list):
+        return [_without_unset(item) for item in value]
+    if not isinstance(value, Section):
+        return value
+    fields = type(value).model_fields
+    return {
+        (fields[key].alias or key) if key in fields else key: _without_unset(item)
+        for key, item in value
+        if item is not None or key not in fields or fields[key].default is not None
+    }

@@ -1,0 +1,43 @@
+"""What the network is asked for: its number of outputs, its error, and what counts as a mistake."""
+
+import dataclasses
+
+import jax
+import jax.numpy as jnp
+from jax import Array
+
+from deepgames.lab.data.dataset import Dataset
+from deepgames.lab.problems import BadInput
+from deepgames.network import errors
+
+
+@dataclasses.dataclass(frozen=True)
+class Task:
+    error_name: str
+    outputs: int
+    is_classification: bool
+
+    @staticmethod
+    def of(data: Dataset, error: str | None) -> "Task":
+        if data.classes is None:
+            if error not in (None, "squared"):
+                raise BadInput(f"error: {error} needs classes, but the targets are numbers.")
+            return Task("squared", data.y[0].size, False)
+        one_logit = len(data.classes) == 2 and error in ("logistic", "hinge")
+        return Task(error or "cross_entropy", 1 if one_logit else len(data.classes), True)
+
+    def error(self, outputs: Array, y: Array) -> Array:
+        if not self.is_classification:
+            y = y.reshape(len(y), -1)
+        elif self.error_name in ("squared", "logistic") and self.outputs > 1:
+            y = jax.nn.one_hot(y, self.outputs, dtype=outputs.dtype)
+        return getattr(errors, self.error_name)(outputs, y)
+
+    def predict_classes(self, outputs: Array) -> Array:
+        return (outputs[:, 0] > 0).astype(jnp.int32) if self.outputs == 1 else outputs.argmax(-1)
+
+    def mistakes(self, outputs: Array, y: Array) -> Array:
+        """1 or 0 for each example; NaN for regression, or where an output is not finite."""
+        if not self.is_classification:
+            return jnp.full(len(y), jnp.nan)
+        return jnp.where(jnp.isfinite(outputs).all(-1), self.predict_classes(outputs) != y, jnp.nan)

@@ -1,0 +1,1 @@
+"""Gates and zannis, layers, errors, path sums and architectures."""

@@ -1,0 +1,149 @@
+"""The thin layer that ties a Flax affine module to its gates."""
+
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import flax.linen as nn
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+from jax.ad_checkpoint import checkpoint_name
+
+from deepgames.network.gates.chance import DropConnect
+from deepgames.network.windows import convolution_by
+from deepgames.network.zanni import Gate, Move, sound_alarm
+
+GATE_STREAM = "gates"  # random gates are on exactly when the model is given this stream
+SCRIPT, RECORD = "zanni_script", "zanni_record"  # Linen collections, into and out of a pass
+
+Moves = tuple[Move | None, ...]
+
+
+class Cue(NamedTuple):
+    """What one call of a layer is told to do otherwise."""
+
+    moves: Moves | None = None  # played in place of the best responses
+    keep: Array | None = None  # the pre-activation becomes keep * z + nudge
+    nudge: Array | None = None
+    spell_out: bool = False  # name the components and show every edge, for path searches
+
+
+class Call(NamedTuple):
+    """What happened in one call of a layer."""
+
+    inputs: Array
+    preactivations: Array
+    awake: Array  # a flag for each component
+    moves: Moves
+
+
+def _is_plain_convolution(affine: nn.Module | None) -> bool:
+    return (
+        type(affine) is nn.Conv
+        and affine.feature_group_count == 1
+        and np.all(np.asarray(affine.input_dilation or 1) == 1).item()
+        and affine.conv_general_dilated is affine.conv_general_dilated_cls is None
+    )
+
+
+class Layer(nn.Module):
+    """A Flax affine module and the gates on its units, tied so that the alarm is exact.
+
+    `kernel` and `bias` sit directly under the layer's name. `plus` is added before the gates, as a
+    residual block does. With `affine=None` the gates act on values that are no unit's own, such as
+    the network's input; they then count in path sums but in no unit's alarm.
+
+    >>> from deepgames import gates
+    >>> layer = Layer(nn.Dense(3), [gates.relu(), gates.dropout(0.5)])
+    >>> sorted(layer.init(jax.random.key(0), jnp.ones((1, 2)))["params"])
+    ['bias', 'kernel']
+    """
+
+    affine: nn.Module | None
+    gates: Sequence[Gate] = ()
+
+    @nn.compact
+    def __call__(self, x: Array, plus: Array | None = None) -> Array:
+        try:
+            return self._play(jnp.asarray(x), plus)
+        except ValueError as error:
+            raise ValueError(f"Layer {'/'.join(self.path)!r}: {error}") from error
+        except nn.module.errors.ScopeParamShapeError as error:
+            kernel = jax.tree.leaves(self.get_variable("params", "kernel"))[0]
+            raise ValueError(
+                f"Layer {'/'.join(self.path)!r}: a kernel of shape {kernel.shape} does not fit "
+                f"inputs of shape {x.shape} and this layer's width."
+            ) from error
+
+    @nn.nowrap
+    def _play(self, x: Array, plus: Array | None) -> Array:
+        for gate in self.gates:
+            if not isinstance(gate, Gate):
+                raise ValueError(
+                    f"{gate!r} is not a gate. Call one of dg.gates, as in dg.gates.relu(), or "
+                    f"wrap a function with dg.gates.smooth."
+                )
+        call = len(self.get_variable(RECORD, "calls", ()))
+        script = self.get_variable(SCRIPT, "cues", ())
+        cue = script[call] if script else Cue()
+        moves: dict[int, Move | None] = {}
+
+        def move_of(index: int, values: Array) -> Move | None:
+            if cue.moves is not None:
+                moves[index] = cue.moves[index]
+            else:
+                key = self.make_rng(GATE_STREAM) if self.has_rng(GATE_STREAM) else None
+                moves[index] = self.gates[index].respond(jax.lax.stop_gradient(values), key)
+            return moves[index]
+
+        z = self._preactivations(x, move_of, cue.spell_out)
+        if plus is not None and plus.shape != z.shape:
+            raise ValueError(f"cannot add values of shape {plus.shape} to its own, {z.shape}.")
+        z = z if plus is None else z + plus
+        z = z if cue.keep is None else z * cue.keep
+        z = z if cue.nudge is None else z + cue.nudge
+        out = z
+        if cue.spell_out and self.affine is not None:
+            out = checkpoint_name(z, f"{call}:{'/'.join(self.path)}")
+        on_units = {i: g for i, g in enumerate(self.gates) if not isinstance(g, DropConnect)}
+        for index, gate in on_units.items():
+            if (move := move_of(index, out)) is not None:
+                out = gate.play_best(move, out) if cue.moves is None else gate.play(move, out)
+        if self.is_mutable_collection(RECORD) and not self.is_initializing():
+            awake = sound_alarm(list(on_units.values()), [moves[i] for i in on_units], z)
+            self.sow(RECORD, "calls", Call(x, z, awake, tuple(moves[i] for i in sorted(moves))))
+        return out
+
+    @nn.nowrap
+    def _preactivations(self, x: Array, move_of: Any, spell_out: bool) -> Array:
+        on_edges = [i for i, gate in enumerate(self.gates) if isinstance(gate, DropConnect)]
+        affine = self.affine
+        is_dense, is_conv = type(affine) is nn.Dense, _is_plain_convolution(affine)
+        if len(on_edges) > (is_dense or is_conv):
+            raise ValueError("dropconnect goes, once, on an nn.Dense or an ungrouped nn.Conv.")
+        if affine is None:
+            return x
+        if isinstance(affine, nn.Conv) and x.ndim < np.size(affine.kernel_size) + 2:
+            raise ValueError(
+                f"a kernel of shape {affine.kernel_size} needs inputs of shape "
+                f"[batch, *space, channels] with as many axes of space, but got shape {x.shape}."
+            )
+
+        def product(inputs: Array, kernel: Array, *_: Any, **__: Any) -> Array:
+            edges = jnp.broadcast_to(kernel, (len(inputs), *kernel.shape))
+            move = move_of(on_edges[0], edges) if on_edges else None
+            if move is None:
+                return jnp.matmul(inputs, kernel, precision=affine.precision)
+            if not spell_out:
+                weights = move.slope * kernel
+                return jnp.einsum("b...i,biu->b...u", inputs, weights, precision=affine.precision)
+            slope = jnp.expand_dims(move.slope, range(1, inputs.ndim - 1))
+            return jnp.sum(self.gates[on_edges[0]].weigh(slope, inputs[..., None]) * kernel, -2)
+
+        hooks: dict[str, Any] = {}
+        if is_dense and on_edges:
+            hooks["dot_general"] = product
+        if is_conv and (on_edges or spell_out or jax.default_backend() == "cpu"):
+            hooks["conv_general_dilated"] = convolution_by(product)
+        return affine.clone(parent=self.scope, name=None, **hooks)(x)

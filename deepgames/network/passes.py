@@ -1,0 +1,108 @@
+"""One forward pass of any Linen model, with what its layers did."""
+
+import math
+from collections.abc import Mapping, Sequence
+from typing import Any, NamedTuple
+
+import flax.linen as nn
+import jax
+import jax.numpy as jnp
+from flax import traverse_util
+from jax import Array
+
+from deepgames.network.layer import GATE_STREAM, RECORD, SCRIPT, Call, Cue
+
+Calls = dict[str, tuple[Call, ...]]
+Script = Mapping[str, Sequence[Cue]]
+
+
+class Pass(NamedTuple):
+    outputs: Any
+    calls: Calls
+    collections: dict[str, Any]  # those that were mutable, afterwards
+
+
+def random_streams(key: Array | None) -> dict[str, Array]:
+    """Linen draws any stream that it is not given from "params". With no key, gates are off."""
+    if key is None:
+        return {"params": jax.random.key(0)}
+    names = ("params", "dropout", GATE_STREAM)
+    return {name: jax.random.fold_in(key, index) for index, name in enumerate(names)}
+
+
+def _watch_batch_norm(mask: Array | None, per_example: str | None) -> Any:
+    def intercept(call: Any, args: Any, kwargs: Any, context: Any) -> Any:
+        module = context.module
+        if isinstance(module, nn.BatchNorm) and context.method_name == "__call__":
+            asked = kwargs.get("use_running_average", args[1] if len(args) > 1 else None)
+            if not (module.use_running_average if asked is None else asked):
+                if per_example:
+                    raise ValueError(
+                        f"Layer {'/'.join(module.path)!r} is batch normalisation in training "
+                        f"mode. It mixes examples, so {per_example} would be wrong. Use its "
+                        f"running averages, or a normalisation that treats examples apart."
+                    )
+                if mask is not None:  # padding must stay out of the statistics
+                    real = jnp.expand_dims(mask, range(1, args[0].ndim))
+                    real = real if kwargs.get("mask") is None else real & kwargs["mask"]
+                    kwargs = kwargs | {"mask": jnp.broadcast_to(real, args[0].shape)}
+        return call(*args, **kwargs)
+
+    return nn.intercept_methods(intercept)
+
+
+def run_pass(
+    model: nn.Module,
+    variables: Mapping[str, Any],
+    x: Any,
+    *,
+    key: Array | None = None,
+    script: Script | None = None,
+    mutable: Sequence[str] = (),
+    kwargs: Mapping[str, Any] | None = None,
+    mask: Array | None = None,
+    per_example: str | None = None,
+) -> Pass:
+    """`per_example` names a quantity that the caller needs examples kept apart for."""
+    if script:
+        flat = {(*filter(None, name.split("/")), "cues"): tuple(c) for name, c in script.items()}
+        variables = {**variables, SCRIPT: traverse_util.unflatten_dict(flat)}
+    with _watch_batch_norm(mask, per_example):
+        outputs, after = model.apply(
+            variables, x, rngs=random_streams(key), mutable=[RECORD, *mutable], **(kwargs or {})
+        )
+    collections = dict(after)
+    record = traverse_util.flatten_dict(collections.pop(RECORD, {}))
+    return Pass(
+        outputs, {"/".join(path[:-1]): calls for path, calls in record.items()}, collections
+    )
+
+
+def awake_shares(calls: Sequence[Call], units: int) -> Array | None:
+    """The share of each unit's components that are awake, [batch, units], over a layer's calls.
+
+    None where the units are not the trailing axes of the pre-activations.
+    """
+    shape = calls[0].awake.shape
+    if units not in [math.prod(shape[axis:]) for axis in range(1, len(shape) + 1)]:
+        return None
+    flags = jnp.concatenate([call.awake.reshape(shape[0], -1, units) for call in calls], axis=1)
+    return jnp.mean(flags, axis=1, dtype=jnp.float32)
+
+
+def in_order_of_use(
+    model: nn.Module, variables: Mapping[str, Any], x: Any, names: Any, kwargs: Mapping[str, Any]
+) -> list[str]:
+    """Layer names from input to output: the order in which their modules finish a call."""
+    finished: dict[str, int] = {}
+
+    def note(call: Any, args: Any, kwargs: Any, context: Any) -> Any:
+        result = call(*args, **kwargs)
+        if context.method_name != "setup":
+            finished.setdefault("/".join(context.module.path), len(finished))
+        return result
+
+    with nn.intercept_methods(note):
+        jax.eval_shape(lambda: run_pass(model, variables, x, kwargs=kwargs).outputs)
+    last = len(finished)
+    return sorted(names, key=lambda n: finished.get(n, finished.get(n.rpartition("/")[0], last)))

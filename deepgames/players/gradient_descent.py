@@ -1,0 +1,69 @@
+"""Online gradient descent (Zinkevich 2003), which in a network is backpropagation."""
+
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import jax.numpy as jnp
+import optax
+from jax import Array
+
+from deepgames.units.checks import require_rate
+from deepgames.units.player import Described, vector_player
+from deepgames.units.sets import ActionSet
+from deepgames.units.sums import Sum, inner
+
+
+class DescentState(NamedTuple):
+    rounds: Array
+    squares: Sum  # Σ ‖g‖²
+    weighted_squares: Sum  # Σ η ‖g‖²
+    inverse_rate: Array  # 1/η of the last round
+    inverse_rate_falls: Array  # how far 1/η has fallen in all: 0 for non-increasing steps
+
+
+def rate_at(learning_rate: optax.ScalarOrSchedule, rounds: Array) -> Any:
+    return learning_rate(rounds) if callable(learning_rate) else learning_rate
+
+
+def projected_step(within: ActionSet | None, w: Array, step: Array) -> Array:
+    return step if within is None else within.project(w + step) - w
+
+
+def _descent(rate: Callable[[Array, Array, int], Any], within: ActionSet | None) -> Described:
+    """OGD whose step is `rate(earlier rounds, Σ‖g‖² with this round's, d)`."""
+
+    def start(w: Array) -> DescentState:
+        empty = [Sum.zeros((), w.dtype) for _ in range(3)]
+        return DescentState(jnp.zeros((), jnp.int32), empty[0], empty[1], *empty[2])
+
+    def move(g: Array, state: DescentState, w: Array) -> tuple[Array, DescentState]:
+        square = inner(g, g)
+        squares = state.squares.add(square)
+        eta = jnp.asarray(rate(state.rounds, squares.value, w.size), state.inverse_rate.dtype)
+        # A zero gradient adds no regret and moves nothing, so its step size is not in the bound.
+        inverse = jnp.where(jnp.any(g != 0), 1 / eta, state.inverse_rate)
+        falls = state.inverse_rate_falls + jnp.fmax(state.inverse_rate - inverse, 0)
+        weighted = state.weighted_squares.add(eta * square)
+        state = DescentState(optax.safe_increment(state.rounds), squares, weighted, inverse, falls)
+        return projected_step(within, w, -eta.astype(g.dtype) * g), state
+
+    def bound(state: DescentState, w: Array) -> Array:
+        assert within is not None
+        rises = state.inverse_rate + state.inverse_rate_falls
+        return (within.diameter(w.size) ** 2 * rises + state.weighted_squares.value) / 2
+
+    return vector_player(start, move, within, bound=None if within is None else bound)
+
+
+def ogd(learning_rate: optax.ScalarOrSchedule, within: ActionSet | None = None) -> Described:
+    """w <- Proj(w - η g), with a rate or an optax schedule on the unit's waking clock.
+
+    In a set of diameter D, with steps that never grow, regret <= D²/(2η_T) + ½ Σ η_t ‖g_t‖².
+    Where steps do grow, `bound` has the sum of all rises of 1/η in place of 1/η_T.
+
+    >>> player, w = ogd(0.5), jnp.array([1.0, 2.0])
+    >>> player.update(jnp.array([2.0, 0.0]), player.init(w), w)[0].tolist()
+    [-1.0, -0.0]
+    """
+    require_rate("learning_rate", learning_rate)
+    return _descent(lambda rounds, *_: rate_at(learning_rate, rounds), within)

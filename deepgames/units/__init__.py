@@ -1,0 +1,1 @@
+"""Action sets, parameters seen as units, populations of players, and the ledger."""

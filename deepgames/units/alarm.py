@@ -1,0 +1,35 @@
+"""Who is awake in a round, as optax links are told it or work it out."""
+
+import difflib
+from collections.abc import Mapping
+from typing import Any
+
+import jax.numpy as jnp
+from jax import Array
+
+from deepgames.units.checks import unknown
+from deepgames.units.layout import Matrix
+
+Awake = Mapping[str, Array]
+
+
+def refuse_misspelt_awake(extra: Mapping[str, Any]) -> None:
+    """optax chains swallow unknown keywords, so a slip would silently change the alarm."""
+    for keyword in difflib.get_close_matches("awake", extra, cutoff=0.75):
+        raise ValueError(f"update got the keyword {keyword!r}. Did you mean 'awake'?")
+
+
+def who_is_awake(grads: Mapping[str, Matrix], awake: Awake | None) -> dict[str, Array]:
+    """`awake`, checked, with the gradient rule for layers that it leaves out."""
+    alarm = {name: jnp.any(g != 0, axis=0) for name, g in grads.items()}
+    for name, given in (awake or {}).items():
+        if name not in grads:
+            raise ValueError(f"awake: {unknown('layer', name, grads)}")
+        given = jnp.asarray(given)
+        if given.shape != alarm[name].shape:
+            raise ValueError(
+                f"awake[{name!r}] needs one flag a unit, shape {alarm[name].shape}, "
+                f"but has shape {given.shape}."
+            )
+        alarm[name] = given.astype(bool)
+    return alarm

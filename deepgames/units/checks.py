@@ -1,0 +1,45 @@
+"""Validation shared by every package. Concrete numbers are checked; tracers are not."""
+
+import difflib
+from collections.abc import Callable, Iterable
+from typing import Any
+
+import jax
+import numpy as np
+
+
+def is_traced(tree: Any) -> bool:
+    return any(isinstance(leaf, jax.core.Tracer) for leaf in jax.tree.leaves(tree))
+
+
+def require(name: str, value: Any, holds: Callable[[Any], Any], expected: str) -> None:
+    """Refuse a concrete `value` unless it is one number for which `holds` is true."""
+    if is_traced(value):
+        return
+    number = np.asarray(value)
+    if number.dtype.kind not in "iuf" or number.ndim or not holds(number):
+        raise ValueError(f"{name} must be {expected}, but got {value!r}.")
+
+
+def require_positive(name: str, value: Any) -> None:
+    require(name, value, lambda v: 0 < v < np.inf, "a finite number above 0")
+
+
+def require_rate(name: str, value: Any) -> None:
+    """A rate is a positive number or a schedule."""
+    if not callable(value):
+        require_positive(name, value)
+
+
+def require_count(name: str, value: Any, least: int = 1) -> None:
+    if isinstance(value, bool) or not isinstance(value, int | np.integer) or value < least:
+        raise ValueError(f"{name} must be a whole number of at least {least}, but got {value!r}.")
+
+
+def unknown(kind: str, name: object, known: Iterable[str]) -> str:
+    """The message for a name that does not exist, with the nearest one that does."""
+    known = list(known)
+    near = difflib.get_close_matches(str(name), known, n=1)
+    hint = f" Did you mean {near[0]!r}?" if near else ""
+    listed = ", ".join(map(repr, known[:24])) + (", ..." if len(known) > 24 else "")
+    return f"Unknown {kind} {name!r}.{hint} Choose from: {listed or 'nothing'}."

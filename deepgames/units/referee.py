@@ -1,0 +1,67 @@
+"""Keeping every unit in its action set."""
+
+import functools
+from collections.abc import Mapping
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import optax
+from jax import Array
+
+from deepgames.units.layout import Layout, Matrix, by_layer, roster
+from deepgames.units.sets import ActionSet, bring_inside, is_outside, require_set
+from deepgames.units.sums import wide
+
+Sets = ActionSet | Mapping[str, ActionSet | None] | None
+
+
+def sets_by_layer(within: Sets, names: Any) -> dict[str, ActionSet | None]:
+    sets = by_layer(within, names, "within")
+    for each in sets.values():
+        if each is not None:
+            require_set(each)
+    return sets
+
+
+def start_within(params: Any, within: Sets, *, layout: Layout | None = None) -> Any:
+    """Bring each unit's weights inside its set: rescaled for a ball, projected otherwise.
+
+    >>> from deepgames import L1Ball
+    >>> start_within({"gain": jnp.array([3.0, -1.0])}, L1Ball(1.0))["gain"].tolist()
+    [0.75, -0.25]
+    """
+    layers = roster(params, layout=layout)
+    weights = layers.split(params)
+    for name, chosen in sets_by_layer(within, layers).items():
+        if chosen is not None:
+            weights[name] = jax.vmap(functools.partial(bring_inside, chosen), 1, 1)(weights[name])
+    return layers.join(weights)
+
+
+def _correct(within: ActionSet, update: Matrix, weights: Matrix) -> Matrix:
+    outside = jax.vmap(functools.partial(is_outside, within), 1)(weights + update)
+
+    def project(carry: tuple[Matrix, Array]) -> tuple[Matrix, Array]:
+        step = carry[0]
+        inside = jax.vmap(within.project, 1, 1)((weights + step).astype(wide(step.dtype)))
+        offenders = outside & jnp.any(step != 0, axis=0)  # a sleeper is left alone
+        return jnp.where(offenders, (inside - weights).astype(step.dtype), step), jnp.array(False)
+
+    # A loop of at most one turn, as `cond` would project in every round under vmap.
+    return jax.lax.while_loop(lambda carry: carry[1], project, (update, jnp.any(outside)))[0]
+
+
+def referee(within: Sets, *, layout: Layout | None = None) -> optax.GradientTransformation:
+    """The last link of a game: it projects units that left their set by more than rounding."""
+
+    def update(updates: Any, state: Any, params: Any = None) -> tuple[Any, Any]:
+        layers = roster(updates, layout=layout)
+        groups, steps, weights = layers.group(updates), layers.split(updates), layers.split(params)
+        for name, chosen in sets_by_layer(within, layers).items():
+            if chosen is not None:
+                corrected = _correct(chosen, steps[name], weights[name])
+                groups[name] = layers[name].from_matrix(corrected)
+        return layers.ungroup(groups), state
+
+    return optax.GradientTransformation(lambda _: optax.EmptyState(), update)
