@@ -1,8 +1,12 @@
 """Train a neural network as a game between its units, and measure that game."""
 
 from deepgames import players
+from deepgames.game import zannis
+from deepgames.game.gain import gain
 from deepgames.game.game import Game
-from deepgames.network import errors, gates
+from deepgames.game.losses import layer_loss, unit_loss, unit_losses
+from deepgames.network import errors, gates, paths
+from deepgames.network.frozen import freeze
 from deepgames.network.layer import Layer
 from deepgames.units.layout import roster
 from deepgames.units.ledger import track_regret, waking_regret
@@ -19,12 +23,19 @@ __all__ = [
     "Layer",
     "Simplex",
     "errors",
+    "freeze",
+    "gain",
     "gates",
+    "layer_loss",
+    "paths",
     "per_unit",
     "players",
     "roster",
     "start_within",
     "track_regret",
+    "unit_loss",
+    "unit_losses",
     "waking_regret",
     "whole",
+    "zannis",
 ]

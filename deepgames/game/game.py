@@ -11,7 +11,14 @@ from flax import struct
 from jax import Array
 
 from deepgames.game.rules import agreed_sets, any_whole, check_early, only_layer
-from deepgames.network.passes import Pass, awake_shares, in_order_of_use, random_streams, run_pass
+from deepgames.network.passes import (
+    Pass,
+    Script,
+    awake_shares,
+    in_order_of_use,
+    random_streams,
+    run_pass,
+)
 from deepgames.units.layout import Layout, Roster, by_layer, path_names, roster
 from deepgames.units.ledger import track_regret
 from deepgames.units.population import Players, per_unit
@@ -187,10 +194,14 @@ class Game:
 
         The metrics, from before the update, are "loss" and "awake": {layer: share of components}.
         """
-        mask = None if mask is None else jnp.asarray(mask, bool)
+        return self._step(state, batch, None if mask is None else jnp.asarray(mask, bool), None)
+
+    def _step(
+        self, state: GameState, batch: Batch, mask: Array | None, script: Script | None
+    ) -> tuple[GameState, dict[str, Any]]:
         examples = _batch_size(batch[0]) if mask is None else jnp.sum(mask, dtype=jnp.float32)
-        seen = self._observe(state, batch, mask)
-        params, links = self._move(state, batch, mask, seen)
+        seen = self._observe(state, batch, mask, script)
+        params, links = self._move(state, batch, mask, script, seen)
         after = state.replace(
             params=params,
             collections=seen.forward.collections,
@@ -213,7 +224,7 @@ class Game:
         return jax.random.split(jax.random.fold_in(state.key, state.rounds))
 
     def _observe(
-        self, state: GameState, batch: Batch, mask: Array | None, *, training: bool = True
+        self, state: GameState, batch: Batch, mask: Array | None, script: Script | None = None
     ) -> Feedback:
         x, y = batch if mask is None else _without_padding(batch, mask)
         size = _batch_size(x)
@@ -224,9 +235,10 @@ class Game:
                 self.model,
                 {"params": params, **state.collections},
                 x,
-                key=self._round_keys(state)[0] if training else None,
+                key=self._round_keys(state)[0],
+                script=script,
                 mutable=list(state.collections),
-                kwargs=self.train_kwargs if training else self.eval_kwargs,
+                kwargs=self.train_kwargs,
                 mask=mask,
             )
             losses = jnp.where(real, one_loss_an_example(self.error, forward.outputs, y, size), 0)
@@ -256,7 +268,12 @@ class Game:
         return layers.join(matrices)
 
     def _move(
-        self, state: GameState, batch: Batch, mask: Array | None, seen: Feedback
+        self,
+        state: GameState,
+        batch: Batch,
+        mask: Array | None,
+        script: Script | None,
+        seen: Feedback,
     ) -> tuple[Any, Any]:
         links, key = self._links(state.params), self._round_keys(state)[1]
 
@@ -270,7 +287,7 @@ class Game:
             return play(state, seen)
         layers = self._roster(state.params)
         for turn, name in enumerate(self._turn_order(state, batch[0])):
-            seen = self._observe(state, batch, mask) if turn else seen
+            seen = self._observe(state, batch, mask, script) if turn else seen
             params, after = play(state, seen)
             groups = layers.group(state.params) | {name: layers.group(params)[name]}
             state = state.replace(

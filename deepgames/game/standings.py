@@ -19,6 +19,11 @@ def _total_bounds(game: Game, state: GameState, weights: dict[str, Array]) -> di
     return bounds
 
 
+def _share(part: Array, whole: Array | int) -> Array:
+    """XLA multiplies by the reciprocal, which would make all of something 0.99999994."""
+    return jnp.where((part == whole) & (part > 0), 1, part / jnp.maximum(whole, 1))
+
+
 def standings(game: Game, state: GameState) -> dict[str, dict[str, Array]]:
     """{layer: {figure: array over units}}. A figure that does not apply is NaN."""
     weights = game._roster(state.params).split(state.params)
@@ -27,8 +32,8 @@ def standings(game: Game, state: GameState) -> dict[str, dict[str, Array]]:
         nothing = jnp.full(account.rounds.shape, jnp.nan)
         table[name] = {
             "waking_rounds": account.rounds,
-            "wake_rate": account.rounds / jnp.maximum(state.rounds, 1),
-            "awake_share": state.awake_examples[name].value / jnp.maximum(state.examples.value, 1),
+            "wake_rate": _share(account.rounds, state.rounds),
+            "awake_share": _share(state.awake_examples[name].value, state.examples.value),
             "regret": external_regret(account),
             "bound": per_waking_round(bounds[name], account.rounds) if name in bounds else nothing,
             "zero_weights": jnp.mean(weights[name] == 0, axis=0),

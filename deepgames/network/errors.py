@@ -52,7 +52,8 @@ def _one_hot(outputs: Array, y: Array) -> Array:
         )
     valid = (y >= 0) & (y.astype(jnp.int32) < classes)
     poison = _poison(valid, y, f"from 0 to {classes - 1}", outputs.dtype)
-    return jax.nn.one_hot(y, classes, dtype=outputs.dtype) * poison[..., None]
+    # Added, not multiplied: XLA turns a product with a one-hot into a select, which drops the NaN.
+    return jax.nn.one_hot(y, classes, dtype=outputs.dtype) + (poison[..., None] - 1)
 
 
 def squared(outputs: Array, y: Array) -> Losses:

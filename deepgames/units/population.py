@@ -2,20 +2,20 @@
 
 import zlib
 from collections.abc import Mapping
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeAlias
 
 import jax
 import jax.numpy as jnp
 import optax
 from jax import Array
 
-from deepgames.units.alarm import Awake, refuse_misspelt_awake, who_is_awake
+from deepgames.units.alarm import Awake, own_share, refuse_misspelt_awake, who_is_awake
 from deepgames.units.layout import LayerEntry, Layout, Matrix, by_layer, roster
 from deepgames.units.memory import require_memory, size_in_bytes
 from deepgames.units.player import is_whole, require_player
 from deepgames.units.sums import wide
 
-Players = optax.GradientTransformation | Mapping[str, optax.GradientTransformation]
+Players: TypeAlias = optax.GradientTransformation | Mapping[str, optax.GradientTransformation]
 
 
 class PopulationState(NamedTuple):
@@ -140,7 +140,7 @@ def per_unit(
         layers = roster(updates, layout=layout)
         grads, grad_groups = layers.split(updates), layers.group(updates)
         weights = {} if params is None else layers.split(params)
-        alarm = who_is_awake(grads, awake)
+        alarm = who_is_awake(grads, own_share(awake, updates))
         moves, states = {}, {}
         for name, chosen in players_by_layer(player, layers).items():
             layer, old, own = layers[name], state.layers[name], _extra_for(name, extra)

@@ -1,0 +1,163 @@
+"""The heaviest awake paths: a forward pass in which each value keeps its k best (Viterbi)."""
+
+import math
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from flax import struct
+from jax import Array
+
+from deepgames.network.affinity import REARRANGEMENTS, UNCHANGED, Signal, bind, follow
+from deepgames.network.frozen import Frozen
+from deepgames.network.paths.sources import linear_program, refuse_stray_sources
+from deepgames.units.checks import require_count
+
+Place = tuple[str, tuple[int, ...]]
+
+
+class Heaviest(struct.PyTreeNode):
+    """`weights[i]` is the i-th path's signed weight, or NaN if there are not that many paths.
+
+    `trails[i, s]` is its flat index in `stops[s]`, a (name, shape), or -1 if it does not go there.
+    """
+
+    weights: Array
+    trails: Array
+    stops: tuple[Place, ...] = struct.field(pytree_node=False)
+
+    def routes(self) -> list[tuple[float, list[Place]]]:
+        """Each path as (weight, [(name, index), ...]): its source, components and output."""
+        return [
+            (
+                weight,
+                [
+                    (name, tuple(map(int, np.unravel_index(at, shape))))
+                    for at, (name, shape) in zip(trail, self.stops, strict=True)
+                    if at >= 0
+                ],
+            )
+            for weight, trail in zip(self.weights.tolist(), self.trails.tolist(), strict=True)
+            if not math.isnan(weight)
+        ]
+
+
+class _Best(NamedTuple):
+    """The best paths into each element of a flattened value."""
+
+    weights: Array  # [elements, k]; NaN for no path
+    trails: Array  # [elements, k, stops so far], with 0 for a stop missed and else 1 + its index
+
+
+def _merge(best: _Best, index: Array, edges: Any, k: int) -> _Best:
+    """Element e of the result takes the paths into `index[e, :]`, along edges `edges[e, :]`."""
+    weights = (best.weights[index] * jnp.asarray(edges)[..., None]).reshape(len(index), -1)
+    size = jnp.where(jnp.isnan(weights), -1, jnp.abs(weights))
+    winners = jax.lax.top_k(size, min(k, size.shape[1]))[1]
+    member, rank = jnp.divmod(winners, best.weights.shape[1])
+    trails = best.trails[jnp.take_along_axis(index, member, axis=1), rank]
+    return _Best(jnp.take_along_axis(weights, winners, axis=1), trails)
+
+
+class _Search:
+    def __init__(self, k: int) -> None:
+        self.k = k
+        self.stops: list[Place] = []
+
+    def stamp(self, best: _Best, name: str, shape: tuple[int, ...]) -> _Best:
+        missed = len(self.stops) - best.trails.shape[-1]
+        self.stops.append((name, shape))
+        trails = jnp.pad(best.trails, [(0, 0), (0, 0), (0, missed + 1)])
+        here = jnp.arange(1, len(trails) + 1, dtype=trails.dtype)[:, None]
+        return _Best(best.weights, trails.at[..., -1].set(here))
+
+    def pool(self, values: list[Any], shapes: list[Any]) -> tuple[_Best, list[Array]]:
+        """One table of all signals among `values`, and where each value is. Row 0 is no path."""
+        tables = [_Best(jnp.full((1, 1), jnp.nan), jnp.zeros((1, 1, 0), jnp.int32))]
+        places = []
+        for value, shape in zip(values, shapes, strict=True):
+            place = jnp.zeros(shape, jnp.int32)
+            if isinstance(value, Signal):
+                first = sum(len(table.weights) for table in tables)
+                place = first + jnp.arange(place.size, dtype=jnp.int32).reshape(shape)
+                tables.append(value.content)
+            places.append(place)
+
+        def widened(table: _Best) -> _Best:
+            ranks, stops = self.k - table.weights.shape[1], len(self.stops) - table.trails.shape[-1]
+            weights = jnp.pad(table.weights, [(0, 0), (0, ranks)], constant_values=jnp.nan)
+            return _Best(weights, jnp.pad(table.trails, [(0, 0), (0, ranks), (0, stops)]))
+
+        return jax.tree.map(lambda *parts: jnp.concatenate(parts), *map(widened, tables)), places
+
+    def through(self, eqn: Any, inputs: list[Any]) -> list[_Best]:
+        name, shape = eqn.primitive.name, eqn.outvars[0].aval.shape
+        if name == "name":
+            return [self.stamp(inputs[0].content, eqn.params["name"].partition(":")[2], shape[1:])]
+        if name in UNCHANGED:
+            return [inputs[0].content]
+        best, places = self.pool(inputs, [var.aval.shape for var in eqn.invars])
+        if name in REARRANGEMENTS:
+            inputs[REARRANGEMENTS[name]] = places[REARRANGEMENTS[name]]
+            moved = bind(eqn, inputs, **({"fill_value": 0} if name == "gather" else {}))
+            return [_Best(best.weights[at.ravel()], best.trails[at.ravel()]) for at in moved]
+        index, edges = jnp.broadcast_arrays(*_edges(eqn, inputs, places))
+        elements = math.prod(shape)
+        return [_merge(best, index.reshape(elements, -1), edges.reshape(elements, -1), self.k)]
+
+
+def _edges(eqn: Any, inputs: list[Any], places: list[Array]) -> tuple[Array, Array]:
+    """For each output element, along a last axis: the elements that feed it, and their weights."""
+    name, signal = eqn.primitive.name, int(not isinstance(inputs[0], Signal))
+    if name in ("add", "add_any", "sub"):
+        refuse_stray_sources(inputs)
+        signs = jnp.array([1.0, -1.0 if name == "sub" else 1.0])
+        return jnp.stack(jnp.broadcast_arrays(*places), axis=-1), signs
+    if name in ("mul", "div", "neg"):
+        factor = jnp.asarray(-1.0 if name == "neg" else inputs[1 - signal])
+        return places[signal][..., None], (1 / factor if name == "div" else factor)[..., None]
+    if name == "reduce_sum":
+        axes = eqn.params["axes"]
+        return jnp.moveaxis(places[0], axes, range(-len(axes), 0)), jnp.ones(())
+    if name != "dot_general":
+        raise ValueError(
+            f"heaviest cannot follow paths through {name!r}. Use dg.Layer with nn.Dense or an "
+            f"ungrouped nn.Conv, and the pools of dg.gates."
+        )
+    sides = []
+    for side, (summed, batch) in enumerate(zip(*eqn.params["dimension_numbers"], strict=True)):
+        operand = places[side] if side == signal else jnp.asarray(inputs[side])
+        free = [axis for axis in range(operand.ndim) if axis not in (*summed, *batch)]
+        sizes = [math.prod(operand.shape[a] for a in axes) for axes in (batch, free, summed)]
+        grouped = jnp.transpose(operand, [*batch, *free, *summed]).reshape(sizes)
+        sides.append(jnp.expand_dims(grouped, 2 - side))
+    return sides[signal], sides[1 - signal]
+
+
+def heaviest(frozen: Frozen, k: int = 5, example: Any = 0) -> Heaviest:
+    """The `k` awake paths of largest absolute weight for one example, heaviest first.
+
+    Two paths that differ only in which of two overlapping windows they cross have the same route.
+    """
+    require_count("k", k)
+    examples = len(jax.tree.leaves(frozen.x)[0])
+    if not isinstance(example, jax.core.Tracer) and not 0 <= example < examples:
+        raise ValueError(f"example must be from 0 to {examples - 1}, but got {example!r}.")
+    x, moves = jax.tree.map(lambda values: values[example][None], (frozen.x, frozen.moves))
+    program, sources, _ = linear_program(frozen.replace(x=x, moves=moves))
+    search, starts = _Search(k), []
+    for name, weights, present in sources:
+        column = jnp.where(present, weights, jnp.nan).reshape(-1, 1)
+        shape = weights.shape if name.endswith("/bias") else weights.shape[1:]
+        empty = jnp.zeros((len(column), 1, 0), jnp.int32)
+        starts.append(Signal(search.stamp(_Best(column, empty), name, shape)))
+    ends = []
+    for index, end in enumerate(follow(program, starts, search.through)):
+        name = "output" if len(program.out_avals) == 1 else f"output{index}"
+        ends.append(Signal(search.stamp(end.content, name, program.out_avals[index].shape[1:])))
+    best, places = search.pool(ends, [(len(end.content.weights),) for end in ends])
+    everywhere = jnp.concatenate(places)[None]
+    weights, trails = _merge(best, everywhere, jnp.ones(everywhere.shape), k)
+    trails = jnp.where(jnp.isnan(weights[0])[:, None], -1, trails[0] - 1)
+    return Heaviest(weights[0], trails, tuple(search.stops))
