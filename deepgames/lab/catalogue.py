@@ -17,7 +17,7 @@ import optax.contrib
 from deepgames import players
 from deepgames.lab.problems import BadInput, blame
 from deepgames.network import gates
-from deepgames.units.checks import require_positive, unknown
+from deepgames.units.checks import require, require_positive, unknown
 from deepgames.units.sets import Box, L1Ball, L2Ball, Simplex
 
 Functions = dict[str, Callable[..., Any]]
@@ -43,7 +43,7 @@ def _optax_optimisers() -> Functions:
 
 
 BUILT_INS: dict[str, Functions] = {
-    "player": _exported(players) | _optax_optimisers(),
+    "player": {name: getattr(players, name) for name in players.RULES} | _optax_optimisers(),
     "set": {"l2_ball": L2Ball, "l1_ball": L1Ball, "box": Box, "simplex": Simplex},
     "gate": _exported(gates),
     "schedule": {
@@ -68,11 +68,18 @@ def _load_plugin(path: Path) -> Functions:
     }
 
 
+def _check_rate(rate: Any, parameter: inspect.Parameter | None, rounds: int) -> None:
+    """optax would climb the loss at a negative rate, and at a rate of None."""
+    if callable(rate):
+        for when in (0, rounds - 1):
+            require(f"its value in round {when + 1}", rate(when), lambda v: v >= 0, "0 or more")
+    elif rate is not None or parameter is None or parameter.default is not None:
+        require_positive("learning_rate", rate)
+
+
 def _check_like_default(name: str, value: Any, parameter: inspect.Parameter | None) -> None:
-    """optax checks nothing, and would take the text "no" as true or climb at a negative rate."""
+    """optax checks nothing, and would take the text "no" as true."""
     default = None if parameter is None else parameter.default
-    if name == "learning_rate" and value is not None and not callable(value):
-        require_positive(name, value)
     if isinstance(default, bool) and not isinstance(value, bool):
         raise ValueError(f"{name} must be true or false, but got {value!r}.")
     if isinstance(default, int | float) and isinstance(value, str | list):
@@ -122,7 +129,9 @@ class Catalogue:
             if argument not in named and not takes_any:
                 raise BadInput(f"{where}: {unknown(f'argument of {name}', argument, named)}")
             given[argument] = self._value(value, where, context)
-            with blame(where):
+            with blame(where, ValueError, TypeError):
+                if argument == "learning_rate":
+                    _check_rate(given[argument], named.get(argument), context["rounds"])
                 _check_like_default(argument, given[argument], named.get(argument))
         if "within" in parameters and context.get("within") is not None:
             given["within"] = context["within"]
@@ -138,6 +147,8 @@ class Catalogue:
         if isinstance(value, dict) and "name" in value:
             arguments = {k: v for k, v in value.items() if k != "name"}
             return self.call("schedule or player", value["name"], arguments, key, **context)
+        if isinstance(value, str) and key.endswith(".player"):
+            return self.call("player", value, {}, key, **context)
         if isinstance(value, list):
             return [self._value(v, f"{key}.{i}", context) for i, v in enumerate(value)]
         if isinstance(value, str):

@@ -67,12 +67,13 @@ class Recorder:
             | {"dead_on_validation": np.mean(~woken[name]) if woken else np.nan}
             for name in self.experiment.players
         )
+        examples = now.examples - now.logged_examples
         row = {
             "round": now.rounds,
             "epoch": now.rounds / self.experiment.rounds_per_epoch,
             "examples": now.examples,
             "seconds": now.train_seconds,
-            "loss": (now.loss_sum - now.logged_loss_sum) / (now.examples - now.logged_examples),
+            "loss": (now.loss_sum - now.logged_loss_sum) / examples if examples else np.nan,
             "online_loss": now.online_loss,
             "validation_loss": validation.loss,
             "validation_error": validation.error,

@@ -33,6 +33,7 @@ class Choice(Section):
 
 class PlayerChoice(Choice):
     whole: bool = False
+    clip: Annotated[float, Field(gt=0)] | None = None
 
 
 class Penalty(Section):
@@ -94,12 +95,19 @@ class DataConfig(Section):
     examples: Count | None = None
     bits: Annotated[int, Field(ge=1, le=20)] | None = None
 
+    @model_validator(mode="after")
+    def _digits_by_default(self) -> Self:
+        if self.name is None and self.path is None:
+            self.name = "digits"
+        return self
+
 
 class TrainConfig(Section):
     epochs: Count = 5
     batch_size: Count = 1
     log_every: Count | None = None
     in_turn: bool = False
+    average: bool = False
 
 
 class Config(Section):

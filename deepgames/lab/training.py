@@ -23,11 +23,15 @@ def train(recorder: Recorder, on_progress: OnProgress | None = None) -> dict[str
         progress.train_seconds = engine.train_seconds
         if len(losses) < len(rows):
             status = "diverged"
-        if progress.rounds == log_at:
+        has_news = progress.examples > progress.logged_examples or not progress.rounds
+        if progress.rounds == log_at or (status == "diverged" and has_news):
             recorder.log(engine.standings(state), engine.evaluate(state, "validation"))
         if on_progress:
             on_progress(progress.rounds, experiment.rounds, progress.online_loss)
     scores = {split: engine.evaluate(state, split) for split in experiment.data.rows}
+    if experiment.config.train.average:
+        averaged = engine.averaged(state)
+        scores |= {f"average_{s}": engine.evaluate(averaged, s) for s in ("validation", "test")}
     standings = engine.standings(state)
     progress.compile_seconds = engine.compile_seconds
     recorder.checkpoint(state)

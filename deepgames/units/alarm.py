@@ -4,11 +4,13 @@ import difflib
 from collections.abc import Mapping
 from typing import Any
 
+import jax
 import jax.numpy as jnp
+import optax
 from jax import Array
 
 from deepgames.units.checks import unknown
-from deepgames.units.layout import Matrix
+from deepgames.units.layout import Matrix, path_names
 
 Awake = Mapping[str, Array]
 
@@ -17,6 +19,17 @@ def refuse_misspelt_awake(extra: Mapping[str, Any]) -> None:
     """optax chains swallow unknown keywords, so a slip would silently change the alarm."""
     for keyword in difflib.get_close_matches("awake", extra, cutoff=0.75):
         raise ValueError(f"update got the keyword {keyword!r}. Did you mean 'awake'?")
+
+
+def own_share(awake: Awake | None, tree: Any) -> Awake:
+    """`awake` without the layers that `optax.partition` or `optax.masked` hid from `tree`."""
+    nodes = jax.tree.leaves_with_path(tree, is_leaf=lambda n: isinstance(n, optax.MaskedNode))
+    hidden = tuple(
+        "".join(f"{part}/" for part in path_names(path))
+        for path, node in nodes
+        if isinstance(node, optax.MaskedNode)
+    )
+    return {n: flags for n, flags in (awake or {}).items() if not f"{n}/kernel/".startswith(hidden)}
 
 
 def who_is_awake(grads: Mapping[str, Matrix], awake: Awake | None) -> dict[str, Array]:

@@ -18,7 +18,8 @@ def require(name: str, value: Any, holds: Callable[[Any], Any], expected: str) -
         return
     number = np.asarray(value)
     if number.dtype.kind not in "iuf" or number.ndim or not holds(number):
-        raise ValueError(f"{name} must be {expected}, but got {value!r}.")
+        shown = number.tolist() if isinstance(value, jax.Array) else value
+        raise ValueError(f"{name} must be {expected}, but got {shown!r}.")
 
 
 def require_positive(name: str, value: Any) -> None:
@@ -39,7 +40,8 @@ def require_count(name: str, value: Any, least: int = 1) -> None:
 def unknown(kind: str, name: object, known: Iterable[str]) -> str:
     """The message for a name that does not exist, with the nearest one that does."""
     known = list(known)
-    near = difflib.get_close_matches(str(name), known, n=1)
+    near = [each for each in known if str(each).endswith(f".{name}")]  # adam for optax.adam
+    near = near or difflib.get_close_matches(str(name), known, n=1)
     hint = f" Did you mean {near[0]!r}?" if near else ""
     listed = ", ".join(map(repr, known[:24])) + (", ..." if len(known) > 24 else "")
     return f"Unknown {kind} {name!r}.{hint} Choose from: {listed or 'nothing'}."

@@ -8,7 +8,7 @@ import jax.numpy as jnp
 import optax
 from jax import Array
 
-from deepgames.units.alarm import Awake, refuse_misspelt_awake, who_is_awake
+from deepgames.units.alarm import Awake, own_share, refuse_misspelt_awake, who_is_awake
 from deepgames.units.layout import Layout, Matrix, roster
 from deepgames.units.referee import Sets, sets_by_layer
 from deepgames.units.sets import BUILT_IN, ActionSet, norm
@@ -115,7 +115,7 @@ def track_regret(
         refuse_misspelt_awake(extra)
         layers = roster(updates, layout=layout)
         grads, weights = layers.split(updates), layers.split(params)
-        alarm = who_is_awake(grads, awake)
+        alarm = who_is_awake(grads, own_share(awake, updates))
         return updates, LedgerState(
             {n: enter_round(state.accounts[n], grads[n], weights[n], alarm[n]) for n in layers}
         )
@@ -129,6 +129,10 @@ def find_states(state: Any, kind: type) -> list[Any]:
     return [node for node in nodes if isinstance(node, kind)]
 
 
+def _is_boxed(node: Any) -> bool:
+    return hasattr(node, "get_value")
+
+
 def accounts(state: Any) -> dict[str, Account]:
     """The accounts of every ledger in `state`; `optax.partition` can make several."""
     ledgers = find_states(state, LedgerState)
@@ -137,7 +141,8 @@ def accounts(state: Any) -> dict[str, Account]:
     merged = {name: account for ledger in ledgers for name, account in ledger.accounts.items()}
     if len(merged) < sum(len(ledger.accounts) for ledger in ledgers):
         raise ValueError("Two ledgers track the same layer. Keep one dg.track_regret() for it.")
-    return merged
+    # nnx.Optimizer keeps each array of its state in a Variable.
+    return jax.tree.map(lambda v: v.get_value() if _is_boxed(v) else v, merged, is_leaf=_is_boxed)
 
 
 def waking_regret(state: Any, within: Sets = None) -> dict[str, Array]:

@@ -1,5 +1,6 @@
 """Refusing, before it is allocated, what would not fit in memory."""
 
+import contextlib
 import os
 from pathlib import Path
 from typing import Any
@@ -21,7 +22,10 @@ def readable(size: float) -> str:
 def memory_limit() -> int:
     """Bytes on the default devices, or DEEPGAMES_MEMORY_GB where that is set."""
     if stated := os.environ.get("DEEPGAMES_MEMORY_GB"):
-        return int(float(stated) * 1e9)
+        with contextlib.suppress(ValueError, OverflowError):
+            if (limit := int(float(stated) * 1e9)) > 0:
+                return limit
+        raise ValueError(f"DEEPGAMES_MEMORY_GB must be a number above 0, but is {stated!r}.")
     if stats := jax.local_devices()[0].memory_stats():
         return stats["bytes_limit"] * jax.device_count()
     limit = psutil.virtual_memory().total
