@@ -1,0 +1,55 @@
+import pytest
+
+from deepgames.lab.catalogue import Catalogue
+from deepgames.lab.config import load_config, parse_overrides
+
+TEXT = "network:\n  - {dense: outputs}\nplayer: {name: ogd, learning_rate: 1e-3}\n"
+
+
+def load(source, *overrides):
+    return load_config(source, parse_overrides(overrides), Catalogue())
+
+
+@pytest.fixture
+def file(tmp_path):
+    (tmp_path / "config.yaml").write_text(TEXT)
+    return tmp_path / "config.yaml"
+
+
+def test_1e_minus_3_is_a_number(file):
+    assert load(file).player.arguments == {"learning_rate": 0.001}
+    assert load(file, "player.learning_rate=2e-3").player.arguments == {"learning_rate": 0.002}
+
+
+def test_a_file_saved_on_windows_reads_the_same(file):
+    expected = load(file)
+    file.write_bytes(TEXT.replace("\n", "\r\n").encode("utf-8-sig"))
+    assert load(file) == expected
+
+
+def test_overrides_reach_into_sections_and_lists():
+    config = load("digits", "network.1.dense=7", "train.epochs=2", "within=null")
+    assert [layer.dense for layer in config.network] == [32, 7, "outputs"]
+    assert (config.train.epochs, config.train.batch_size, config.within) == (2, 1, None)
+
+
+def test_a_new_player_keeps_only_the_arguments_that_it_takes():
+    player = load("digits", "player.b1=0.5", "player.name=optax.adam").player
+    assert (player.name, player.arguments) == ("optax.adam", {"learning_rate": 0.3, "b1": 0.5})
+
+
+def test_the_data_stay_digits_when_only_their_split_is_set(file):
+    assert load(file, "data.validation=0.2").data.name == "digits"
+
+
+def test_a_config_cannot_read_the_environment(file):
+    file.write_text(TEXT + "data: {name: mnist, path: '${oc.env:HOME}'}\n")
+    assert load(file).data.path == "${oc.env:HOME}"
+
+
+@pytest.mark.parametrize("name", ["mnist-rm", "mnist-adam"])
+def test_the_mnist_presets_differ_only_in_how_they_play(name):
+    config = load(name)
+    assert [layer.dense for layer in config.network] == [256, 256, "outputs"]
+    assert (config.data.name, config.train.batch_size, config.train.epochs) == ("mnist", 100, 5)
+    assert config.player.whole == (name == "mnist-adam")
