@@ -78,11 +78,13 @@ def show_run(run: Run) -> None:
         f"{summary['train_seconds']:.1f} s, plus {summary['compile_seconds']:.1f} s compiling. "
         f"Online loss {number(summary['online_loss'])}."
     )
-    for split in ("validation", "test"):
-        loss, error = summary[f"{split}_loss"], summary[f"{split}_error"]
+    for split in ("validation", "test", "average_validation", "average_test"):
+        loss, error = summary.get(f"{split}_loss"), summary.get(f"{split}_error")
         if loss is not None:
             mistakes = "" if error is None else f", error {percent(error, 2)}"
-            say(f"{split.capitalize()} loss {number(loss)}{mistakes}.")
+            say(
+                f"{split.replace('average_', 'average play: ').capitalize()} loss {number(loss)}{mistakes}."
+            )
     for warning in summary["warnings"]:
         say(f"Warning: {warning}")
     if summary["status"] == "diverged":

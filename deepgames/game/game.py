@@ -1,6 +1,6 @@
 """A network as a game: one pure step, composed of optax transformations."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import flax.linen as nn
@@ -101,6 +101,7 @@ class Game:
         penalty: a convex function of one player's vector, or {layer: function}. It is added to
             that player's loss in its waking rounds, and is not part of `metrics["loss"]`.
         in_turn: layers move one after another, each seeing the moves before its own.
+        track: links that keep more sums beside the ledger, such as `track_linear_regret()`.
         train_kwargs, eval_kwargs: passed to the model in `step` and in `apply`.
 
     In every mapping by layer, "*" stands for the layers not named.
@@ -124,6 +125,7 @@ class Game:
         layout: Layout | None = None,
         penalty: Penalty | Mapping[str, Penalty | None] | None = None,
         in_turn: bool = False,
+        track: Sequence[optax.GradientTransformation] = (),
         train_kwargs: Mapping[str, Any] | None = None,
         eval_kwargs: Mapping[str, Any] | None = None,
     ) -> None:
@@ -136,6 +138,7 @@ class Game:
         self.model, self.error, self.player, self.within = model, error, player, within
         self.layout, self.penalty, self.in_turn = layout, penalty, in_turn
         self.train_kwargs, self.eval_kwargs = dict(train_kwargs or {}), dict(eval_kwargs or {})
+        self.track = tuple(track)
         self._population = per_unit(player, layout=layout)
 
     def _roster(self, params: Any) -> Roster:
@@ -148,6 +151,7 @@ class Game:
         sets = self._sets(params)
         return optax.chain(
             track_regret(within=sets, layout=self.layout),
+            *self.track,
             self._population,
             referee(sets, layout=self.layout),
         )

@@ -5,7 +5,7 @@ from typing import Any
 
 import jax
 
-from deepgames.units.player import is_whole
+from deepgames.units.player import is_unconfined, is_whole
 from deepgames.units.population import Players, players_by_layer
 from deepgames.units.referee import Sets, sets_by_layer
 from deepgames.units.sets import ActionSet, same_set
@@ -14,7 +14,7 @@ from deepgames.units.sets import ActionSet, same_set
 def agreed_set(player: Any, within: ActionSet | None, where: str) -> ActionSet | None:
     """The set that both the player and the game mean. Either may leave it to the other."""
     own = getattr(player, "within", None)
-    if within is not None and own is None and getattr(player, "own_metric", False):
+    if within is not None and own is None and is_unconfined(player):
         raise ValueError(
             f"The player{where} projects in its own metric but was given no set, so the game "
             f"would project it onto {within} in the wrong norm. Pass within= to the player."

@@ -9,6 +9,7 @@ from deepgames.game.game import Error, Game
 from deepgames.lab.catalogue import Catalogue
 from deepgames.lab.problems import BadInput, blame
 from deepgames.lab.schema import Choice, Config, Penalty, PlayerChoice
+from deepgames.players import combinators
 from deepgames.units.player import is_whole, require_player, whole
 from deepgames.units.sets import require_set
 
@@ -22,12 +23,16 @@ def _set(choice: Choice | None, key: str, catalogue: Catalogue, rounds: int) -> 
     return within
 
 
-def _player(choice: PlayerChoice, key: str, within: Any, catalogue: Catalogue, rounds: int) -> Any:
+def _player(
+    choice: PlayerChoice, key: str, within: Any, catalogue: Catalogue, rounds: int, average: bool
+) -> Any:
     tx = catalogue.call("player", choice.name, choice.arguments, key, within=within, rounds=rounds)
     with blame(key):
         require_player(tx, is_whole=choice.whole or is_whole(tx))
         if choice.whole and choice.name.isidentifier() and not is_whole(tx):
             raise BadInput(f"{key}.whole: {choice.name} is a rule for one unit. Set it to false.")
+        before = [] if choice.clip is None else [combinators.clip(choice.clip)]
+        tx = combinators.chain(*before, tx, *([combinators.average()] if average else []))
         return whole(tx) if choice.whole else tx
 
 
@@ -63,11 +68,14 @@ def build_game(
                 sets[layer.name],
                 catalogue,
                 rounds,
+                config.train.average,
             )
             for key, layer in layers.items()
         }
     else:
-        players = _player(config.player, "player", shared_set, catalogue, rounds)
+        players = _player(
+            config.player, "player", shared_set, catalogue, rounds, config.train.average
+        )
     penalties = {str(la.name): _penalty(la.penalty or config.penalty) for la in layers.values()}
     with blame("player"):
         return Game(

@@ -13,6 +13,7 @@ from deepgames.game.game import Game, GameState
 from deepgames.game.standings import standings
 from deepgames.lab.experiment import PADDING, Experiment
 from deepgames.network.passes import awake_shares, run_pass
+from deepgames.players.combinators import average_play
 
 CHUNK_ROUNDS = 256
 EVALUATION_BATCH = 250
@@ -120,3 +121,11 @@ class Engine:
 
     def standings(self, state: GameState) -> dict[str, dict[str, np.ndarray]]:
         return jax.device_get(self._call(standings, state))
+
+    def averaged(self, state: GameState) -> GameState:
+        """The state with each unit playing the average of its waking plays."""
+
+        def average(game: Game, state: GameState) -> Any:
+            return average_play(state, state.params, layout=game.layout)
+
+        return state.replace(params=self._call(average, state))

@@ -8,7 +8,9 @@ import jax
 import numpy as np
 import pandas as pd
 
+from deepgames.game.standings import bound_on
 from deepgames.lab.experiment import Experiment
+from deepgames.units.population import players_by_layer
 
 Standings = dict[str, dict[str, np.ndarray]]
 
@@ -17,11 +19,14 @@ def unit_table(
     experiment: Experiment, standings: Standings, woken: dict[str, np.ndarray]
 ) -> pd.DataFrame:
     """A row for each unit, in the network's order."""
-    first = ["waking_rounds", "wake_rate", "awake_share", "regret", "bound"]
+    players = players_by_layer(experiment.game.player, standings)
+    first = ["waking_rounds", "wake_rate", "awake_share", "regret", "bounded_regret", "bound"]
     return pd.concat(
         pd.DataFrame(
             {"layer": name, "unit": np.arange(len(woken[name])), "player": player}
-            | {key: standings[name][key] for key in [*first, *standings[name]]}
+            | {key: standings[name][key] for key in first}
+            | {"bound_on": bound_on(players[name])}
+            | standings[name]
             | {"dead": ~woken[name]}
         )
         for name, player in experiment.players.items()

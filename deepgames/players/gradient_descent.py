@@ -7,7 +7,7 @@ import jax.numpy as jnp
 import optax
 from jax import Array
 
-from deepgames.units.checks import require_rate
+from deepgames.units.checks import require_positive, require_rate
 from deepgames.units.player import Described, vector_player
 from deepgames.units.sets import ActionSet
 from deepgames.units.sums import Sum, inner
@@ -67,3 +67,35 @@ def ogd(learning_rate: optax.ScalarOrSchedule, within: ActionSet | None = None) 
     """
     require_rate("learning_rate", learning_rate)
     return _descent(lambda rounds, *_: rate_at(learning_rate, rounds), within)
+
+
+def ogd_sqrt(learning_rate: float, within: ActionSet | None = None) -> Described:
+    """OGD with the step learning_rate/√t in a unit's t-th waking round. Its bound is `ogd`'s."""
+    require_positive("learning_rate", learning_rate)
+    return _descent(
+        lambda rounds, squares, _: learning_rate / jnp.sqrt(rounds.astype(squares.dtype) + 1),
+        within,
+    )
+
+
+def ogd_adaptive(learning_rate: float | None = None, within: ActionSet | None = None) -> Described:
+    """OGD with the step learning_rate/sqrt(Σ‖g‖²). Its bound is `ogd`'s.
+
+    The rate defaults to D/√2, for which regret <= D sqrt(2 Σ‖g‖²) at any scale of the losses.
+    """
+    require_rate_or_set(learning_rate, within)
+
+    def rate(_: Array, squares: Array, d: int) -> Array:
+        scale: Any = (
+            within.diameter(d) / 2**0.5 if within and learning_rate is None else learning_rate
+        )
+        return scale / jnp.sqrt(jnp.where(squares > 0, squares, 1))
+
+    return _descent(rate, within)
+
+
+def require_rate_or_set(learning_rate: float | None, within: ActionSet | None) -> None:
+    if learning_rate is not None:
+        require_positive("learning_rate", learning_rate)
+    elif within is None:
+        raise ValueError("Give a learning_rate, or a set (within) whose size can decide it.")

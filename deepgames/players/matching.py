@@ -7,7 +7,7 @@ import jax.numpy as jnp
 from jax import Array
 
 from deepgames.players.corners import ByCorner, CornerRule, corner_player, corner_radius, total
-from deepgames.units.checks import require_positive
+from deepgames.units.checks import require, require_positive
 from deepgames.units.player import Described
 from deepgames.units.sets import ActionSet
 from deepgames.units.sums import Sum
@@ -71,3 +71,26 @@ def regret_matching(within: ActionSet, first_step: float = 0.3) -> Described:
     [0.0, 1.0]
     """
     return _matching("regret_matching", within, first_step)
+
+
+def regret_matching_plus(within: ActionSet, first_step: float = 0.3) -> Described:
+    """RM+ (Tammelin 2014): regret matching that clips regrets at 0. It has the same bound."""
+    return _matching("regret_matching_plus", within, first_step, clipped=True)
+
+
+def predictive_regret_matching_plus(within: ActionSet, first_step: float = 0.3) -> Described:
+    """RM+ that plays as if the last increment m would come again (Farina, Kroer, Sandholm 2021).
+
+    Regret <= sqrt(‖r_0‖² + Σ ‖Δr_t - m_t‖²).
+    """
+    name = "predictive_regret_matching_plus"
+    return _matching(name, within, first_step, clipped=True, predictive=True)
+
+
+def discounted_regret_matching_plus(
+    within: ActionSet, first_step: float = 0.3, discount: float = 0.9999
+) -> Described:
+    """r <- (discount r + Δr)⁺. It has no bound: a constant discount can have linear regret."""
+    require("discount", discount, lambda value: 0 < value <= 1, "above 0 and at most 1")
+    name = "discounted_regret_matching_plus"
+    return _matching(name, within, first_step, clipped=True, discount=discount)

@@ -1,6 +1,7 @@
 """NProp (Balduzzi 2015, Algorithm 2): the Online Newton Step as a unit's rule."""
 
-from typing import NamedTuple
+from collections.abc import Callable
+from typing import Any, NamedTuple
 
 import jax.numpy as jnp
 import optax
@@ -8,9 +9,9 @@ from jax import Array
 
 from deepgames.players.gradient_descent import rate_at
 from deepgames.players.metric_projection import project_in_metric
-from deepgames.units.checks import require_positive, require_rate
-from deepgames.units.player import Described, vector_player
-from deepgames.units.sets import ActionSet
+from deepgames.units.checks import require, require_positive, require_rate, unknown
+from deepgames.units.player import Described, Unconfined, vector_player
+from deepgames.units.sets import ActionSet, require_set
 from deepgames.units.sums import inner
 
 
@@ -18,6 +19,8 @@ class NPropState(NamedTuple):
     rounds: Array
     # S, with A⁻¹ = S Sᵀ. Updating A⁻¹ itself loses definiteness in float32; this cannot.
     root: Array
+    largest_square: Array  # of a gradient's norm, which Theorem 6 takes to be bounded
+    unconfined: Unconfined | None
 
 
 def times(matrix: Array, vector: Array) -> Array:
@@ -35,19 +38,76 @@ def nprop(
     """
     require_rate("learning_rate", learning_rate)
     require_positive("epsilon", epsilon)
+    return _newton(lambda _: (learning_rate, epsilon), within)
+
+
+def _newton(
+    constants: Callable[[int], tuple[Any, Any]], within: ActionSet | None, **facts: Any
+) -> Described:
+    """`constants(d)` is the learning rate and epsilon."""
 
     def start(w: Array) -> NPropState:
+        epsilon, mark = constants(w.size)[1], Unconfined() if within is None else None
         root = jnp.eye(w.size, dtype=w.dtype) / jnp.sqrt(jnp.asarray(epsilon, w.dtype))
-        return NPropState(jnp.zeros((), jnp.int32), root)
+        return NPropState(jnp.zeros((), jnp.int32), root, jnp.zeros((), w.dtype), mark)
 
     def move(g: Array, state: NPropState, w: Array) -> tuple[Array, NPropState]:
         u = times(state.root.T, g)
         pushed, c = times(state.root, u), 1 + inner(u, u)
         root = state.root - jnp.outer(pushed / (c + jnp.sqrt(c)), u)
-        step = -jnp.asarray(rate_at(learning_rate, state.rounds), w.dtype) * pushed / c
+        step = -jnp.asarray(rate_at(constants(w.size)[0], state.rounds), w.dtype) * pushed / c
         if within is not None:
             products = (lambda v: times(root, v)), (lambda v: times(root.T, v))
             step = project_in_metric(within, w + step, *products) - w
-        return step, NPropState(optax.safe_increment(state.rounds), root)
+        largest = jnp.maximum(state.largest_square, inner(g, g))
+        return step, NPropState(optax.safe_increment(state.rounds), root, largest, state.unconfined)
 
-    return vector_player(start, move, within, own_metric=True)
+    return vector_player(start, move, within, losses="exp-concave", **facts)
+
+
+def nprop_theorem(within: ActionSet, gradient_bound: float, alpha: float) -> Described:
+    """NProp with Theorem 6's constants, for α-exp-concave losses and ‖g‖ <= L, `gradient_bound`.
+
+    With β = ½ min(1/(4LD), α), the rate is 1/β and epsilon is 1/(βD)². PS-Pred regret is then at
+    most 5 d (1/α + LD) ln T. `bound` is NaN where the theorem does not apply: before the second
+    waking round, or once a gradient has passed L. These constants are too cautious for training.
+    """
+    require_set(within)
+    require_positive("gradient_bound", gradient_bound)
+    require_positive("alpha", alpha)
+
+    def constants(d: int) -> tuple[Any, Any]:
+        diameter = within.diameter(d)
+        beta = jnp.minimum(1 / (4 * gradient_bound * diameter), alpha) / 2
+        return 1 / beta, 1 / (beta * diameter) ** 2
+
+    def bound(state: NPropState, w: Array) -> Array:
+        factor = 5 * w.size * (1 / alpha + gradient_bound * within.diameter(w.size))
+        within_limit = state.largest_square <= gradient_bound**2 * (1 + 8 * jnp.finfo(w.dtype).eps)
+        rounds = state.rounds.astype(w.dtype)
+        return jnp.where((rounds >= 2) & within_limit, factor * jnp.log(rounds), jnp.nan)
+
+    return _newton(constants, within, bound=bound, bound_on="ps_pred")
+
+
+def exp_concavity(loss: str, output_bound: float, target_bound: float | None = None) -> Any:
+    """The largest α for which a loss is α-exp-concave, on outputs of norm at most `output_bound`.
+
+    The bound must hold for every weight in the unit's set, not only for those played. Each α is
+    the least of ℓ''/ℓ'²: "squared" is ‖output - y‖² with ‖y‖ <= `target_bound`, "logistic" is
+    log(1 + exp(-y output)) for one output, and "log" is -log(output).
+
+    >>> exp_concavity("squared", output_bound=1.0, target_bound=1.0)
+    0.125
+    """
+    require_positive("output_bound", output_bound)
+    if loss == "squared":
+        require("target_bound", target_bound, lambda value: value >= 0, "0 or more")
+        assert target_bound is not None
+        return 1 / (2 * (output_bound + target_bound) ** 2)
+    if loss == "logistic":
+        return jnp.exp(-output_bound)
+    if loss == "log":
+        return 1.0
+    why = "The hinge is not exp-concave. " if loss == "hinge" else ""
+    raise ValueError(why + unknown("loss", loss, ["squared", "logistic", "log"]))

@@ -2,7 +2,7 @@
 
 import contextlib
 from collections.abc import Callable
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -18,15 +18,33 @@ class Described(optax.GradientTransformationExtraArgs):
     within: the set that it keeps itself in.
     bound: (state, weights) -> a bound on its total regret so far.
     bound_on: the kind of regret that `bound` is about.
-    own_metric: it must do its own projecting, as the referee's Euclidean one would be wrong.
+    measured: (state, weights) -> its total regret of that kind, where the ledger lacks it.
+    losses: the class of losses on which it claims to have no regret.
     is_whole: it takes a layer or a network, not one unit, and never sleeps.
     """
 
     within: ActionSet | None = None
     bound: Callable[[Any, Array], Array] | None = None
     bound_on: str = "external"
-    own_metric: bool = False
+    measured: Callable[[Any, Array], Array] | None = None
+    losses: str = "linear"
     is_whole: bool = False
+
+
+class Unconfined(NamedTuple):
+    """Marks the state of a player that has a metric of its own and no set.
+
+    The referee's Euclidean projection would be wrong for it. The mark is in the state because
+    `optax.chain` drops attributes.
+    """
+
+
+def is_unconfined(player: Any) -> bool:
+    with contextlib.suppress(Exception):  # a rule may well fail on the made-up vector
+        state = jax.eval_shape(player.init, jax.ShapeDtypeStruct((3,), jnp.float32))
+        nodes = jax.tree.leaves(state, is_leaf=lambda node: isinstance(node, Unconfined))
+        return any(isinstance(node, Unconfined) for node in nodes)
+    return False
 
 
 def describe(init: Callable[..., Any], update: Callable[..., Any], **facts: Any) -> Described:

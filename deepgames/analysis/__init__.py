@@ -1,0 +1,1 @@
+"""Questions asked afterwards: hindsight regret, equilibrium gaps, checking a player."""

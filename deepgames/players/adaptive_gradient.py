@@ -1,0 +1,64 @@
+"""Diagonal AdaGrad (Duchi, Hazan and Singer 2011), projecting in its own metric."""
+
+from typing import Any, NamedTuple
+
+import jax.numpy as jnp
+from jax import Array
+
+from deepgames.players.gradient_descent import projected_step, require_rate_or_set
+from deepgames.players.metric_projection import project_in_metric
+from deepgames.units.player import Described, Unconfined, vector_player
+from deepgames.units.sets import BUILT_IN, ActionSet, Box, Simplex
+from deepgames.units.sums import Sum
+
+# Off a box, a coordinate of metric 0 could be moved at no cost, and the projection would not be
+# unique. So each entry of the metric is at least this share of the largest.
+METRIC_FLOOR = 1e-4
+
+
+class AdaGradState(NamedTuple):
+    squares: Sum
+    unconfined: Unconfined | None
+
+
+def _side(within: Any, d: int) -> Any:
+    """The side of a cube around the set."""
+    if isinstance(within, Simplex):
+        return 1.0
+    return within.diameter(1 if isinstance(within, BUILT_IN) else d)
+
+
+def adagrad(learning_rate: float | None = None, within: ActionSet | None = None) -> Described:
+    """w <- Proj_H(w - η g/H), with H_i = ‖g_{1:t,i}‖, no epsilon, and 0/0 = 0.
+
+    In a set inside a cube of side s, regret <= (s²/(2η) + η) Σ_i H_i. The rate defaults to s/√2,
+    which makes that √2 s Σ_i H_i. optax's AdaGrad starts H above 0 and does not project.
+    """
+    require_rate_or_set(learning_rate, within)
+    is_separable = within is None or isinstance(within, Box)
+
+    def rate(d: int) -> Any:
+        return _side(within, d) / 2**0.5 if learning_rate is None else learning_rate
+
+    def metric(state: AdaGradState) -> Array:
+        norms = jnp.sqrt(state.squares.value)
+        return norms if is_separable else jnp.maximum(norms, METRIC_FLOOR * jnp.max(norms))
+
+    def start(w: Array) -> AdaGradState:
+        return AdaGradState(Sum.zeros(w.shape, w.dtype), Unconfined() if within is None else None)
+
+    def move(g: Array, state: AdaGradState, w: Array) -> tuple[Array, AdaGradState]:
+        state = state._replace(squares=state.squares.add(g * g))
+        divisor = jnp.where(metric(state) > 0, metric(state), 1)
+        step = -rate(w.size) * g / divisor
+        if within is None or is_separable:
+            return projected_step(within, w, step), state
+        root = jnp.sqrt(jnp.max(divisor) / divisor)
+        return project_in_metric(within, w + step, root.__mul__, root.__mul__) - w, state
+
+    def bound(state: AdaGradState, w: Array) -> Array:
+        return (_side(within, w.size) ** 2 / (2 * rate(w.size)) + rate(w.size)) * metric(
+            state
+        ).sum()
+
+    return vector_player(start, move, within, bound=None if within is None else bound)

@@ -1,0 +1,44 @@
+"""Optimistic gradient descent (Chiang et al. 2012; Rakhlin and Sridharan 2013)."""
+
+from typing import NamedTuple
+
+import jax.numpy as jnp
+from jax import Array
+
+from deepgames.players.gradient_descent import projected_step
+from deepgames.units.checks import require_positive
+from deepgames.units.player import Described, vector_player
+from deepgames.units.sets import ActionSet
+from deepgames.units.sums import Sum, inner
+
+
+class OptimisticState(NamedTuple):
+    anchor: Array
+    last_gradient: Array
+    surprises: Sum
+
+
+def optimistic_ogd(learning_rate: float, within: ActionSet | None = None) -> Described:
+    """z <- Proj(z - η g), then play Proj(z - η g), as if the same gradient would come again.
+
+    Regret <= D²/(2η) + (η/2) Σ ‖g_t - g_{t-1}‖², with g_0 = 0. optax's optimistic descent has no
+    projected anchor z, which the bound needs.
+    """
+    require_positive("learning_rate", learning_rate)
+
+    def start(w: Array) -> OptimisticState:
+        return OptimisticState(w, jnp.zeros_like(w), Sum.zeros((), w.dtype))
+
+    def move(g: Array, state: OptimisticState, w: Array) -> tuple[Array, OptimisticState]:
+        anchor = state.anchor + projected_step(within, state.anchor, -learning_rate * g)
+        play = anchor - learning_rate * g
+        surprise = g - state.last_gradient
+        after = OptimisticState(anchor, g, state.surprises.add(inner(surprise, surprise)))
+        return (play if within is None else within.project(play)) - w, after
+
+    def bound(state: OptimisticState, w: Array) -> Array:
+        assert within is not None
+        distance = within.diameter(w.size) ** 2 / learning_rate
+        return (distance + learning_rate * state.surprises.value) / 2
+
+    return vector_player(start, move, within, bound=None if within is None else bound)
