@@ -45,6 +45,14 @@ def _is_affine(name: str, inputs: Sequence[Any]) -> bool:
     return name in SUMS | UNCHANGED
 
 
+def _rounds(eqn: Any) -> bool:
+    """Whether it casts floats to integers or flags."""
+    if eqn.primitive.name != "convert_element_type":
+        return False
+    before, after = eqn.invars[0].aval.dtype, eqn.outvars[0].aval.dtype
+    return jnp.issubdtype(before, jnp.inexact) and not jnp.issubdtype(after, jnp.inexact)
+
+
 def bind(eqn: Any, inputs: Sequence[Any], **changed: Any) -> list[Any]:
     result = eqn.primitive.bind(*inputs, **(eqn.params | changed))
     return list(result) if eqn.primitive.multiple_results else [result]
@@ -70,7 +78,7 @@ def follow(
             results = follow(inner, inputs, on_signal, on_constants)
         elif not any(isinstance(value, Signal) for value in inputs):
             results = on_constants(eqn, inputs)
-        elif _is_affine(name, inputs):
+        elif _is_affine(name, inputs) and not _rounds(eqn):
             results = [Signal(content) for content in on_signal(eqn, inputs)]
         else:
             raise ValueError(

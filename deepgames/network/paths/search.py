@@ -135,6 +135,16 @@ def _edges(eqn: Any, inputs: list[Any], places: list[Array]) -> tuple[Array, Arr
     return sides[signal], sides[1 - signal]
 
 
+def _without_chance(eqn: Any, inputs: list[Any]) -> list[Any]:
+    """Only gates' draws are recorded. Others would come out differently for one example alone."""
+    if eqn.primitive.name == "random_bits":
+        raise ValueError(
+            "heaviest cannot single out an example of a model that draws random numbers outside "
+            "its gates. Use dg.gates.dropout in a dg.Layer, or freeze that example alone."
+        )
+    return bind(eqn, inputs)
+
+
 def heaviest(frozen: Frozen, k: int = 5, example: Any = 0) -> Heaviest:
     """The `k` awake paths of largest absolute weight for one example, heaviest first.
 
@@ -152,8 +162,8 @@ def heaviest(frozen: Frozen, k: int = 5, example: Any = 0) -> Heaviest:
         shape = weights.shape if name.endswith("/bias") else weights.shape[1:]
         empty = jnp.zeros((len(column), 1, 0), jnp.int32)
         starts.append(Signal(search.stamp(_Best(column, empty), name, shape)))
-    ends = []
-    for index, end in enumerate(follow(program, starts, search.through)):
+    ends, on_constants = [], _without_chance if examples > 1 else bind
+    for index, end in enumerate(follow(program, starts, search.through, on_constants)):
         name = "output" if len(program.out_avals) == 1 else f"output{index}"
         ends.append(Signal(search.stamp(end.content, name, program.out_avals[index].shape[1:])))
     best, places = search.pool(ends, [(len(end.content.weights),) for end in ends])
