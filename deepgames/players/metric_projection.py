@@ -80,19 +80,25 @@ def _onto_any_set(within: ActionSet, w: Array, root: Product, root_t: Product) -
     def excess(x: Array) -> Array:
         return x - within.project(x)
 
+    def normal_at(x: Array) -> tuple[Array, Product]:
+        """`excess` and its derivative, which fixes a normal and so removes rounding along the
+        boundary. σ would magnify that rounding by the metric's condition number."""
+        beyond, bend = jax.linearize(excess, x)
+        return bend(beyond), bend
+
     def unsolved(carry: Any) -> Array:
         return (carry[-2] > tolerance) & (carry[-1] < 200)
 
     def improve(carry: Any) -> Any:
         (y, shift, sigma, _, _, turn), wanted = carry, unsolved(carry)
         x = w + root(y) + shift
-        beyond, bend = jax.linearize(excess, x)
+        beyond, bend = normal_at(x)
         gradient = y + sigma * root_t(beyond)
         step = _solve(lambda u: u + sigma * root_t(bend(root(u))), -gradient, wanted, eps**0.5)
         along = root(step)
 
         def slope(t: Array) -> Array:
-            return inner(y + t * step, step) + sigma * inner(excess(x + t * along), along)
+            return inner(y + t * step, step) + sigma * inner(normal_at(x + t * along)[0], along)
 
         length = _line_search(slope, wanted, w.dtype)
         y, x = y + length * step, x + length * along
