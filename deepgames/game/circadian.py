@@ -5,11 +5,12 @@ from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 import optax
 from jax import Array
 
 from deepgames.game.rules import agreed_sets, check_early
-from deepgames.units.checks import unknown
+from deepgames.units.checks import is_traced, unknown
 from deepgames.units.layout import roster
 from deepgames.units.ledger import track_regret
 from deepgames.units.linear_maps import track_linear_regret
@@ -72,6 +73,8 @@ class CircadianGame:
         Each sees its expected payoffs. Swap regret is tracked: it is `dg.linear_regret`.
         """
         tables = [jnp.asarray(table, float) for table in payoffs]
+        if not tables or not (is_traced(tables) or all(np.isfinite(t).all() for t in tables)):
+            raise ValueError("payoffs must be at least one array, of finite numbers.")
         if {(t.ndim, t.shape) for t in tables} != {(len(tables), tables[0].shape)}:
             raise ValueError(
                 f"{len(tables)} players need {len(tables)} payoff arrays of one shape, with an "
@@ -97,6 +100,8 @@ class CircadianGame:
     def init(self, actions: Mapping[str, Any], key: Array | None = None) -> CircadianState:
         """Start from `actions`, brought inside their sets. `key` is for rules that are random."""
         first = {name: jnp.atleast_1d(jnp.asarray(a, float)) for name, a in actions.items()}
+        for name in (name for name, action in first.items() if action.ndim > 1):
+            raise ValueError(f"The action of {name!r} must be a vector. Flatten it.")
         if set(roster(first)) != set(first):
             raise ValueError(f"Players need text names other than 'kernel', but got {list(first)}.")
         first = start_within(first, agreed_sets(self.player, self.within, first))
@@ -136,4 +141,6 @@ class CircadianGame:
         self, state: CircadianState, contexts: Any = None, *, rounds: int | None = None
     ) -> tuple[CircadianState, Any]:
         """Scan `step` over the first axis of `contexts`, or for `rounds`. Metrics are stacked."""
+        if contexts is None and rounds is None:
+            raise ValueError("play needs contexts or rounds, to know how long to go on.")
         return jax.lax.scan(self.step, state, contexts, length=rounds)

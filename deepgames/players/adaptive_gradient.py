@@ -57,8 +57,7 @@ def adagrad(learning_rate: float | None = None, within: ActionSet | None = None)
         return project_in_metric(within, w + step, root.__mul__, root.__mul__) - w, state
 
     def bound(state: AdaGradState, w: Array) -> Array:
-        return (_side(within, w.size) ** 2 / (2 * rate(w.size)) + rate(w.size)) * metric(
-            state
-        ).sum()
+        side, eta = _side(within, w.size), rate(w.size)
+        return (side**2 / (2 * eta) + eta) * jnp.sum(metric(state))
 
     return vector_player(start, move, within, bound=None if within is None else bound)

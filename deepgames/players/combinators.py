@@ -11,7 +11,7 @@ from deepgames.players.gradient_descent import projected_step
 from deepgames.units.checks import require_positive
 from deepgames.units.layout import Layout, roster
 from deepgames.units.ledger import find_states
-from deepgames.units.player import Described, describe, is_whole, vector_player
+from deepgames.units.player import Described, describe, is_unconfined, is_whole, vector_player
 from deepgames.units.population import PopulationState
 from deepgames.units.sets import ActionSet, require_set
 from deepgames.units.sums import Sum
@@ -103,6 +103,11 @@ def chain(*links: Any) -> Any:
         facts |= {
             k: vars(link)[k] for k in ("within", "losses") if getattr(link, "__dict__", {}).get(k)
         }
+    if "within" in facts and any(map(is_unconfined, links)):
+        raise ValueError(
+            "This chain projects a player that has a metric of its own in the wrong norm. "
+            "Pass within= to the player, and drop the projection."
+        )
     acting = [i for i, link in enumerate(links) if not getattr(link, "only_watches", False)]
     if len(acting) == 1:
         (place,) = acting
