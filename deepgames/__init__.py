@@ -2,6 +2,11 @@
 
 from deepgames import players
 from deepgames.analysis.check_player import check_player
+from deepgames.analysis.drift import switching_regret, window_regret
+from deepgames.analysis.equilibrium import equilibrium
+from deepgames.analysis.gaps import full_gradient, kkt_gap, nash_gap, true_gain, zanni_gap
+from deepgames.analysis.gating import gate_switches, wake_shares
+from deepgames.analysis.hindsight import hindsight_regret, replay
 from deepgames.game import zannis
 from deepgames.game.circadian import CircadianGame
 from deepgames.game.forecaster import SleepyForecaster
@@ -15,6 +20,7 @@ from deepgames.network.layer import Layer
 from deepgames.units.layout import roster
 from deepgames.units.ledger import track_regret, waking_regret
 from deepgames.units.linear_maps import linear_regret, track_linear_regret
+from deepgames.units.own_maps import map_regret, track_maps
 from deepgames.units.player import whole
 from deepgames.units.population import per_unit
 from deepgames.units.referee import start_within
@@ -30,23 +36,37 @@ __all__ = [
     "Simplex",
     "SleepyForecaster",
     "check_player",
+    "equilibrium",
     "errors",
     "freeze",
+    "full_gradient",
     "gain",
+    "gate_switches",
     "gates",
+    "hindsight_regret",
+    "kkt_gap",
     "layer_loss",
     "linear_regret",
+    "map_regret",
+    "nash_gap",
     "paths",
     "per_unit",
     "players",
+    "replay",
     "roster",
     "standings",
     "start_within",
+    "switching_regret",
     "track_linear_regret",
+    "track_maps",
     "track_regret",
+    "true_gain",
     "unit_loss",
     "unit_losses",
+    "wake_shares",
     "waking_regret",
     "whole",
+    "window_regret",
+    "zanni_gap",
     "zannis",
 ]

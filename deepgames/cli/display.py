@@ -53,6 +53,10 @@ def progress_bar() -> Iterator[OnProgress]:
         )
 
 
+def spinner(text: str) -> contextlib.AbstractContextManager[Any]:
+    return Console(stderr=True).status(text)
+
+
 def _layer_row(name: str, layer: dict[str, Any]) -> list[str]:
     return [
         name,
@@ -82,9 +86,8 @@ def show_run(run: Run) -> None:
         loss, error = summary.get(f"{split}_loss"), summary.get(f"{split}_error")
         if loss is not None:
             mistakes = "" if error is None else f", error {percent(error, 2)}"
-            say(
-                f"{split.replace('average_', 'average play: ').capitalize()} loss {number(loss)}{mistakes}."
-            )
+            title = split.replace("average_", "average play: ").capitalize()
+            say(f"{title} loss {number(loss)}{mistakes}.")
     for warning in summary["warnings"]:
         say(f"Warning: {warning}")
     if summary["status"] == "diverged":

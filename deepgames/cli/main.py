@@ -23,6 +23,7 @@ app = typer.Typer(
 )
 
 ConfigName = Annotated[str, typer.Argument(help="A YAML file, or a preset's name.")]
+Folder = Annotated[Path, typer.Argument(help="A run folder.")]
 Overrides = Annotated[list[str] | None, typer.Argument(help="Dotted overrides, as KEY=VALUE.")]
 Out = Annotated[Path | None, typer.Option(help="A new folder. By default, one under runs/.")]
 Plugins = Annotated[
@@ -56,6 +57,17 @@ def run(
         with display.progress_bar() as advance:
             result = lab.run(config, changes, out=out, plugins=plugins or [], on_progress=advance)
         _conclude(result)
+
+
+@app.command()
+def certify(folder: Folder, overrides: Overrides = None, plugins: Plugins = None) -> None:
+    """Measure how far a finished run is from equilibrium, and write certificate.json."""
+    with _plain_errors():
+        changes = parse_overrides(overrides or [])
+        with display.spinner("certifying"):
+            certificate = lab.certify(folder, changes, plugins=plugins or [])
+        display.say("\n\n".join(certificate["sentences"]))
+        display.say(f"\nEvery unit's figures are in {folder / 'certificate.json'}")
 
 
 @app.command("list")

@@ -31,7 +31,7 @@ Penalty = Callable[[Array], Array]
 
 
 class GameState(struct.PyTreeNode):
-    """`params` is the tree under Linen's "params". The rest is private."""
+    """`params` is the tree under Linen's "params". Besides it and `variables`, all is private."""
 
     params: Any
     collections: dict[str, Any]
@@ -40,6 +40,11 @@ class GameState(struct.PyTreeNode):
     rounds: Array
     examples: Sum
     awake_examples: dict[str, Sum]  # Σ over examples of the share of a unit's components awake
+
+    @property
+    def variables(self) -> dict[str, Any]:
+        """`params` with the model's other collections, as Linen's `apply` takes them."""
+        return {"params": self.params, **self.collections}
 
 
 class Feedback(NamedTuple):
@@ -67,7 +72,7 @@ def _batch_size(x: Any) -> int:
     return len(jax.tree.leaves(x)[0])
 
 
-def _without_padding(batch: Batch, mask: Array) -> Batch:
+def without_padding(batch: Batch, mask: Array) -> Batch:
     """Put a real example in place of padding, where a NaN would reach the gradients."""
     if mask.shape != (_batch_size(batch[0]),):
         raise ValueError(f"mask needs shape ({_batch_size(batch[0])},), but has {mask.shape}.")
@@ -188,8 +193,7 @@ class Game:
 
     def apply(self, state: GameState, x: Any) -> Any:
         """The network's outputs in evaluation mode."""
-        variables = {"params": state.params, **state.collections}
-        return run_pass(self.model, variables, x, kwargs=self.eval_kwargs).outputs
+        return run_pass(self.model, state.variables, x, kwargs=self.eval_kwargs).outputs
 
     def step(
         self, state: GameState, batch: Batch, mask: Array | None = None
@@ -227,24 +231,34 @@ class Game:
         """For the model, and for the players."""
         return jax.random.split(jax.random.fold_in(state.key, state.rounds))
 
+    def _training_pass(
+        self,
+        state: GameState,
+        params: Any,
+        x: Any,
+        mask: Array | None,
+        script: Script | None = None,
+    ) -> Pass:
+        return run_pass(
+            self.model,
+            {"params": params, **state.collections},
+            x,
+            key=self._round_keys(state)[0],
+            script=script,
+            mutable=list(state.collections),
+            kwargs=self.train_kwargs,
+            mask=mask,
+        )
+
     def _observe(
         self, state: GameState, batch: Batch, mask: Array | None, script: Script | None = None
     ) -> Feedback:
-        x, y = batch if mask is None else _without_padding(batch, mask)
+        x, y = batch if mask is None else without_padding(batch, mask)
         size = _batch_size(x)
         real = jnp.ones(size, bool) if mask is None else mask
 
         def mean_loss(params: Any) -> tuple[Array, tuple[Array, Pass]]:
-            forward = run_pass(
-                self.model,
-                {"params": params, **state.collections},
-                x,
-                key=self._round_keys(state)[0],
-                script=script,
-                mutable=list(state.collections),
-                kwargs=self.train_kwargs,
-                mask=mask,
-            )
+            forward = self._training_pass(state, params, x, mask, script)
             losses = jnp.where(real, one_loss_an_example(self.error, forward.outputs, y, size), 0)
             count = jnp.maximum(jnp.sum(real, dtype=losses.dtype), 1)
             return jnp.sum(losses) / count, (losses, forward)

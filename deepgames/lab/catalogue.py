@@ -46,6 +46,7 @@ BUILT_INS: dict[str, Functions] = {
     "player": {name: getattr(players, name) for name in players.RULES} | _optax_optimisers(),
     "set": {"l2_ball": L2Ball, "l1_ball": L1Ball, "box": Box, "simplex": Simplex},
     "gate": _exported(gates),
+    "map": {},
     "schedule": {
         name: function
         for name, function in _public_functions(optax.schedules, "optax").items()

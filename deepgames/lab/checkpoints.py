@@ -23,7 +23,7 @@ def _manager(folder: Path, *, writing: bool) -> ocp.CheckpointManager:
     # orbax writes to a temporary folder and renames it, and only then deletes older steps.
     options = ocp.CheckpointManagerOptions(
         max_to_keep=1 if writing else None,
-        read_only=not writing,
+        create=writing,
         enable_async_checkpointing=False,
         cleanup_tmp_directories=writing,
     )

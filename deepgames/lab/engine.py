@@ -25,6 +25,10 @@ class Evaluation(NamedTuple):
     woken: dict[str, np.ndarray]  # whether any example wakes each unit
 
 
+def padded_table(rows: np.ndarray) -> np.ndarray:
+    return np.pad(rows, [(0, CHUNK_ROUNDS - len(rows)), (0, 0)], constant_values=PADDING)
+
+
 class Engine:
     def __init__(self, experiment: Experiment) -> None:
         self.experiment = experiment
@@ -48,29 +52,40 @@ class Engine:
     def _chunk(
         self, game: Game, state: GameState, arrays: Any, table: Array, rounds: Array
     ) -> tuple[GameState, Array, Array]:
-        experiment = self.experiment
-        is_ragged = len(experiment.data.rows["train"]) % experiment.batch_size != 0
+        (state, _), losses = self.scan_rounds(game, (state, None), arrays, table, rounds)
+        finite = [jnp.isfinite(values).all() for values in [losses, *jax.tree.leaves(state.params)]]
+        return state, losses, jnp.stack(finite).all()
 
-        def scan_round(state: GameState, row: tuple[Array, Array]) -> tuple[GameState, Array]:
-            index, rows = row
+    def scan_rounds(
+        self, game: Game, start: Any, arrays: Any, table: Array, rounds: Array, watch: Any = None
+    ) -> Any:
+        """Scan (state, notes) over the table's first `rounds` rows. Returns those and the losses.
+
+        `watch(notes, state, rows)` sees each round first, in a loop of its own, so that the step
+        compiles as it does unwatched.
+        """
+        experiment = self.experiment
+
+        def scan_round(carry: Any, row: tuple[Array, Array]) -> tuple[Any, Array]:
+            (state, notes), (index, rows) = carry, row
 
             def play(_: Any, carry: tuple[GameState, Array]) -> tuple[GameState, Array]:
-                batch = jax.tree.map(lambda values: values[rows], arrays)
-                after, metrics = game.step(carry[0], batch, rows != PADDING if is_ragged else None)
+                batch = experiment.batch(arrays, rows, carry[0].rounds)
+                after, metrics = game.step(carry[0], batch, experiment.mask(rows))
                 return after, metrics["loss"].astype(jnp.float32)
 
             # A loop of one turn or none lets one compilation serve chunks of any length, without
             # the copies of the state that a `cond` would make.
             turns = (index < rounds).astype(jnp.int32)
-            return jax.lax.fori_loop(0, turns, play, (state, jnp.zeros((), jnp.float32)))
+            if watch is not None:
+                notes = jax.lax.fori_loop(0, turns, lambda _, n: watch(n, state, rows), notes)
+            state, loss = jax.lax.fori_loop(0, turns, play, (state, jnp.zeros((), jnp.float32)))
+            return (state, notes), loss
 
-        state, losses = jax.lax.scan(scan_round, state, (jnp.arange(CHUNK_ROUNDS), table))
-        finite = [jnp.isfinite(values).all() for values in [losses, *jax.tree.leaves(state.params)]]
-        return state, losses, jnp.stack(finite).all()
+        return jax.lax.scan(scan_round, start, (jnp.arange(CHUNK_ROUNDS), table))
 
     def _play(self, state: GameState, rows: np.ndarray) -> tuple[GameState, np.ndarray, bool]:
-        table = np.full((CHUNK_ROUNDS, rows.shape[1]), PADDING, np.int32)
-        table[: len(rows)] = rows
+        table = padded_table(rows)
         began, compiling = time.perf_counter(), self.compile_seconds
         state, losses, finite = self._call(
             self._chunk, state, self.arrays, table, np.int32(len(rows))
@@ -94,12 +109,12 @@ class Engine:
             state, good, bad = (after, middle, bad) if finite else (state, good, middle)
         return state, losses[:good]
 
-    def _score(self, game: Game, params: Any, collections: Any, arrays: Any, rows: Array) -> Any:
-        x, y = jax.tree.map(lambda values: values[rows], arrays)
-        forward = run_pass(game.model, {"params": params, **collections}, x)
+    def _score(self, game: Game, variables: Any, played: Array, arrays: Any, rows: Array) -> Any:
+        x, y = self.experiment.batch(arrays, rows, played - 1)
+        forward = run_pass(game.model, variables, x)
         woken = {
             name: jnp.any(jnp.asarray(awake_shares(forward.calls[name], layer.units)) > 0, axis=0)
-            for name, layer in game._roster(params).items()
+            for name, layer in game._roster(variables["params"]).items()
         }
         mistakes = self.experiment.task.mistakes(forward.outputs, y)
         return game.error(forward.outputs, y), mistakes, woken
@@ -112,7 +127,7 @@ class Engine:
         # The last batch is filled with repeats, which the means leave out.
         batches = np.resize(rows, (-(-len(rows) // EVALUATION_BATCH), EVALUATION_BATCH))
         scores = [
-            jax.device_get(self._call(self._score, state.params, state.collections, self.arrays, b))
+            jax.device_get(self._call(self._score, state.variables, state.rounds, self.arrays, b))
             for b in batches
         ]
         losses, mistakes, woken = jax.tree.map(lambda *parts: np.stack(parts), *scores)

@@ -5,6 +5,7 @@ import math
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 
 from deepgames.game.game import Game, GameState
@@ -35,6 +36,9 @@ class Experiment:
         if self.rounds >= 2**31:
             raise BadInput(f"train.epochs: {self.rounds:,} rounds are more than can be counted.")
         self.log_every = config.train.log_every or math.ceil(self.rounds_per_epoch / 4)
+        self.classes = len(data.classes or ())
+        if (drift := config.data.drift) and (self.classes < 2 or drift != sorted(set(drift))):
+            raise BadInput("data.drift permutes class labels, after rounds given in rising order.")
         self.config = self._completed(config)
         self.game = self.build(self.config)
         self.players = {
@@ -89,6 +93,20 @@ class Experiment:
             advice = "Narrow the network, or choose a lighter player."
             require_memory("The game's state", size_in_bytes(state), 3, advice)
         return state
+
+    def batch(self, arrays: Any, rows: Any, played: Any) -> tuple[Any, Any]:
+        """Examples `rows`, labelled as they are in the round after `played` rounds."""
+        x, y = jax.tree.map(lambda values: values[rows], arrays)
+        if not (drift := self.config.data.drift):
+            return x, y
+        rng, orders = np.random.RandomState(self.config.data.split_seed), [np.arange(self.classes)]
+        while len(orders) <= len(drift):
+            if not np.array_equal(order := rng.permutation(self.classes), orders[-1]):
+                orders.append(order)
+        return x, jnp.asarray(orders, y.dtype)[jnp.sum(played >= np.array(drift)), y]
+
+    def mask(self, rows: Any) -> Any:
+        return rows != PADDING if len(self.data.rows["train"]) % self.batch_size else None
 
     def rows_for(self, first: int, stop: int) -> np.ndarray:
         """The examples of rounds [first, stop), a row a round. An epoch's last may be padded."""

@@ -116,6 +116,7 @@ class Recorder:
             "compile_seconds": now.compile_seconds,
             "train_seconds": now.train_seconds,
             "examples": {split: len(rows) for split, rows in self.experiment.data.rows.items()},
+            "data_sha256": self.experiment.data.fingerprint,
             "layers": {},
             "warnings": [],
             **found,

@@ -6,10 +6,10 @@ from pathlib import Path
 from typing import Any
 
 from deepgames.lab.catalogue import Catalogue
-from deepgames.lab.config import Source, load_config
-from deepgames.lab.data.load import load_data
-from deepgames.lab.experiment import Experiment
+from deepgames.lab.certificate.rerun import check_recording
+from deepgames.lab.config import Source
 from deepgames.lab.folder import create_folder, refuse_existing
+from deepgames.lab.opening import prepare
 from deepgames.lab.recorder import Recorder
 from deepgames.lab.training import OnProgress, train
 
@@ -20,12 +20,6 @@ class Run:
 
     folder: Path
     summary: dict[str, Any]
-
-
-def prepare(source: Source, overrides: Mapping[str, Any], catalogue: Catalogue) -> Experiment:
-    config = load_config(source, overrides, catalogue)
-    data, section = load_data(config.data)
-    return Experiment(config.model_copy(update={"data": section}), data, catalogue)
 
 
 def run(
@@ -41,6 +35,7 @@ def run(
     refuse_existing(out)
     experiment = prepare(config, overrides or {}, Catalogue(plugins))
     experiment.check()
+    check_recording(experiment)
     name = "run" if isinstance(config, Mapping) else Path(config).stem
     recorder = Recorder(experiment, create_folder(out, name))
     recorder.begin()

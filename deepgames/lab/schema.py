@@ -56,6 +56,7 @@ class LayerConfig(Section):
     output: bool = False
     bias: bool = True
     init: Literal["lecun", "he", "glorot", "zeros"] = "lecun"
+    init_scale: Annotated[float, Field(gt=0)] = 1.0
     protagonist: Literal["unit", "layer"] = "unit"
     player: PlayerChoice | None = None
     within: Choice | None = None
@@ -78,7 +79,7 @@ class LayerConfig(Section):
             raise ValueError("a conv layer needs a kernel, such as kernel: 3")
         unfit = [] if self.conv else ["kernel", "stride", "padding"]
         if not self.has_units:
-            unfit += ["bias", "init", "protagonist", "player", "within", "penalty"]
+            unfit += ["bias", "init", "init_scale", "protagonist", "player", "within", "penalty"]
         for key in unfit + (["source"] if self.sum or self.concat else []):
             if getattr(self, key) != (field := type(self).model_fields[key]).default:
                 raise ValueError(f"{field.alias or key} does not apply to a {self.kind} layer")
@@ -93,6 +94,7 @@ class DataConfig(Section):
     split_seed: Seed = 0
     pool: Count | None = None
     examples: Count | None = None
+    drift: list[Count] | None = None
     bits: Annotated[int, Field(ge=1, le=20)] | None = None
 
     @model_validator(mode="after")
@@ -110,6 +112,22 @@ class TrainConfig(Section):
     average: bool = False
 
 
+Units = Literal["all", "layer"] | Count | list[Annotated[int, Field(ge=0)]]
+
+
+class CertifyConfig(Section):
+    nash: Units | dict[str, Units] | None = None
+    hindsight: Units | dict[str, Units] | None = None
+    budget_mb: Annotated[float, Field(gt=0)] = 1000.0
+    linear_maps: Literal["all"] | Names | None = None
+    maps: list[str] = []
+    windows: Annotated[int, Field(ge=1, le=200)] = 10
+    switches: Annotated[int, Field(ge=0)] = 2
+    at_round: Count | None = None
+    iterations: Count | None = None
+    tolerance: Annotated[float, Field(gt=0)] = 0.01
+
+
 class Config(Section):
     seed: Seed = 0
     data: DataConfig = DataConfig(name="digits")
@@ -119,6 +137,7 @@ class Config(Section):
     within: Choice | None = None
     penalty: Penalty | None = None
     train: TrainConfig = TrainConfig()
+    certify: CertifyConfig = CertifyConfig()
 
     def as_dict(self) -> dict[str, Any]:
         return _without_unset(self)

@@ -1,6 +1,8 @@
 """What the network is asked for: its number of outputs, its error, and what counts as a mistake."""
 
 import dataclasses
+import functools
+from collections.abc import Callable
 
 import jax
 import jax.numpy as jnp
@@ -26,7 +28,12 @@ class Task:
         one_logit = len(data.classes) == 2 and error in ("logistic", "hinge")
         return Task(error or "cross_entropy", 1 if one_logit else len(data.classes), True)
 
-    def error(self, outputs: Array, y: Array) -> Array:
+    @functools.cached_property
+    def error(self) -> Callable[[Array, Array], Array]:
+        # The hinge goes as it is, since solvers look for its smoothed form.
+        return errors.hinge if self.error_name == "hinge" else self._error
+
+    def _error(self, outputs: Array, y: Array) -> Array:
         if not self.is_classification:
             y = y.reshape(len(y), -1)
         elif self.error_name in ("squared", "logistic") and self.outputs > 1:

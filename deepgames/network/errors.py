@@ -10,6 +10,7 @@ from jax import Array
 from jaxtyping import Float
 
 from deepgames.units.checks import is_traced
+from deepgames.units.sets import Simplex
 
 __all__ = ["cross_entropy", "hinge", "logistic", "squared"]
 
@@ -88,3 +89,22 @@ def cross_entropy(outputs: Array, y: Array) -> Losses:
     is_distribution = jnp.shape(y) == outputs.shape
     wanted = jnp.asarray(y, outputs.dtype) if is_distribution else _one_hot(outputs, y)
     return _by_example(optax.softmax_cross_entropy(outputs, wanted))
+
+
+def _smoothed_hinge(outputs: Array, y: Array, width: Array) -> Losses:
+    """A smooth convex function at most `width` below the hinge, for bounds that a kink would stall.
+
+    The hinge is a maximum over dual weights; this charges for their distance from "no violation".
+    """
+    if jnp.ndim(y) == outputs.ndim or outputs.shape[-1] == 1:
+        violation = 1 - _signs(outputs, y) * outputs
+        dual = jax.lax.stop_gradient(jnp.clip(violation / width, 0, 1))
+        return _by_example(dual * violation - width * dual**2 / 2)
+    chosen = _one_hot(outputs, y)
+    violations = outputs + 1 - chosen - jnp.sum(outputs * chosen, axis=-1, keepdims=True)
+    project = jnp.vectorize(Simplex().project, signature="(k)->(k)")
+    dual = project(jax.lax.stop_gradient(chosen + violations / width))
+    return _by_example(dual * violations - width * (dual - chosen) ** 2 / 2)
+
+
+hinge.smoothed = _smoothed_hinge  # type: ignore[attr-defined]

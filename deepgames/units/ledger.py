@@ -17,16 +17,16 @@ from deepgames.units.sums import Sum, inner, wide
 
 @jax.tree_util.register_static
 @dataclasses.dataclass(frozen=True, eq=False)
-class _OwnSet:
-    """Carries a user's set, which need be neither a pytree nor hashable, through `jit`."""
+class ByIdentity:
+    """Carries an object that is neither a pytree nor hashable, like a user's set, through `jit`."""
 
-    within: ActionSet
+    value: Any
 
     def __eq__(self, other: object) -> bool:
-        return isinstance(other, _OwnSet) and other.within is self.within
+        return isinstance(other, ByIdentity) and other.value is self.value
 
     def __hash__(self) -> int:
-        return id(self.within)
+        return id(self.value)
 
 
 class Account(NamedTuple):
@@ -40,7 +40,13 @@ class Account(NamedTuple):
 
     @property
     def action_set(self) -> ActionSet | None:
-        return self.within.within if isinstance(self.within, _OwnSet) else self.within
+        return self.within.value if isinstance(self.within, ByIdentity) else self.within
+
+    def judged_in(self, within: ActionSet | None) -> "Account":
+        kept: Any = ByIdentity(within) if within is not None else None
+        if isinstance(within, BUILT_IN):
+            kept = jax.tree.map(lambda size: jnp.asarray(size, self.reach.dtype), within)
+        return self._replace(within=kept)
 
 
 class LedgerState(NamedTuple):
@@ -49,11 +55,10 @@ class LedgerState(NamedTuple):
 
 def open_account(weights: Matrix, within: ActionSet | None) -> Account:
     units, dtype = weights.shape[1:], wide(weights.dtype)
-    kept: Any = _OwnSet(within) if within is not None else None
-    if isinstance(within, BUILT_IN):
-        kept = jax.tree.map(lambda size: jnp.asarray(size, dtype), within)
     sums = Sum.zeros(weights.shape, dtype), Sum.zeros(units, dtype)
-    return Account(jnp.zeros(units, jnp.int32), *sums, jnp.zeros(units, dtype), kept)
+    return Account(jnp.zeros(units, jnp.int32), *sums, jnp.zeros(units, dtype), None).judged_in(
+        within
+    )
 
 
 def enter_round(account: Account, grads: Matrix, weights: Matrix, awake: Array) -> Account:

@@ -8,7 +8,7 @@ import optax
 from jax import Array
 from jax.custom_batching import sequential_vmap
 
-from deepgames.units.alarm import Awake, who_is_awake
+from deepgames.units.alarm import Awake, own_share, who_is_awake
 from deepgames.units.checks import unknown
 from deepgames.units.layout import Layout, roster
 from deepgames.units.ledger import accounts, find_states, per_waking_round
@@ -60,7 +60,7 @@ def track_linear_regret(
     ) -> tuple[Any, MomentsState]:
         found = roster(updates, layout=layout)
         grads, weights = found.split(updates), found.split(params)
-        alarm, moments = who_is_awake(grads, awake), {}
+        alarm, moments = who_is_awake(grads, own_share(awake, updates)), {}
         for name, moment in state.moments.items():
             g = jnp.where(alarm[name], grads[name], 0).astype(moment.total.dtype)
             moments[name] = moment.add(g.T[:, :, None] * weights[name].T[:, None, :])

@@ -1,6 +1,8 @@
 """A data set as the lab holds it, and splitting one."""
 
 import dataclasses
+import functools
+import hashlib
 from typing import Any
 
 import numpy as np
@@ -27,6 +29,14 @@ class Dataset:
     y: np.ndarray
     classes: list[Any] | None
     rows: dict[str, np.ndarray]  # "train", "validation" and "test"
+
+    @functools.cached_property
+    def fingerprint(self) -> str:
+        """Differs if any example, or any split, does."""
+        digest = hashlib.sha256(repr(self.x.shape).encode())
+        for values in (self.x, self.y, *(rows.astype("<i8") for rows in self.rows.values())):
+            digest.update(np.ascontiguousarray(values).data)
+        return digest.hexdigest()
 
 
 def _hold_out(

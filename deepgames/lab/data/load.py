@@ -14,7 +14,7 @@ from deepgames.lab.problems import BadInput
 from deepgames.lab.schema import DataConfig
 from deepgames.units.checks import unknown
 
-_FOR_ANY_DATA = {"name", "validation", "test", "split_seed", "pool"}
+_FOR_ANY_DATA = {"name", "validation", "test", "split_seed", "pool", "drift"}
 
 
 def _named_idx(name: str) -> Callable[..., Examples]:

@@ -1,0 +1,169 @@
+"""PS-Pred waking regret against the best fixed weights in hindsight. It needs the past rounds."""
+
+import itertools
+from collections.abc import Collection, Iterable, Iterator
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+
+from deepgames.analysis.gaps import chosen_units
+from deepgames.analysis.linearised import can_factor, linearise, write_rows
+from deepgames.analysis.solver import Bracket, Problem, solve
+from deepgames.game.game import Batch, Game, GameState, without_padding
+from deepgames.units.layout import by_layer
+from deepgames.units.memory import readable, size_in_bytes
+from deepgames.units.sums import inner
+
+
+class Round(NamedTuple):
+    """The arguments of `game.step`."""
+
+    state: GameState
+    batch: Batch
+    mask: Array | None = None
+
+
+def replay(game: Game, state: GameState, batches: Iterable[Batch]) -> Iterator[Round]:
+    """Play `batches` from `state`, yielding each round before it is played."""
+    step = jax.jit(game.step)
+    for batch in batches:
+        yield Round(state, batch)
+        state, _ = step(state, batch)
+
+
+class Tape(NamedTuple):
+    rows: dict[str, Any]
+    totals: dict[str, Any]  # each player's waking rounds, penalty paid and largest ‖w‖²
+    filled: Array
+
+
+class Recording:
+    """What chosen units need of each round. Its size is known from a first round, before play."""
+
+    def __init__(
+        self, game: Game, first: Round, units: Any, examples: int, factored: Collection[str] = ()
+    ) -> None:
+        self.game, self.layers = game, game._roster(first.state.params)
+        self.chosen = chosen_units(units, self.layers)
+        self.penalties = by_layer(game.penalty, self.layers, "penalty")
+        forward = self._forward(first.state, first.batch[0], None)
+        self.factored = {
+            name: name in factored or can_factor(forward, first.state.params, self.layers, name)
+            for name in self.chosen
+        }
+        rows = jax.eval_shape(self._rows, *first)
+        batch_size = len(jax.tree.leaves(first.batch)[0])
+        self.sizes = {n: size_in_bytes(r[0]) * examples // batch_size for n, r in rows.items()}
+        self.examples, self._shapes, self.sets = examples, rows, game._sets(first.state.params)
+
+    def require_budget(self, budget_mb: float, key: str = "budget_mb") -> None:
+        if (size := sum(self.sizes.values())) > budget_mb * 1e6:
+            raise ValueError(
+                f"Recording these units needs {readable(size)}, over the budget of "
+                f"{readable(budget_mb * 1e6)}. Choose fewer units or layers, or raise {key}."
+            )
+
+    def _forward(self, state: GameState, x: Any, mask: Array | None) -> Any:
+        return lambda params: self.game._training_pass(state, params, x, mask).outputs
+
+    def _rows(self, state: GameState, batch: Batch, mask: Array | None) -> dict[str, Any]:
+        awake = self.game._observe(state, batch, mask).awake
+        x, y = batch if mask is None else without_padding(batch, mask)
+        real = jnp.ones(len(jax.tree.leaves(x)[0])) if mask is None else mask.astype(float)
+        forward, rows = self._forward(state, x, mask), {}
+        for name, (units, together) in self.chosen.items():
+            own, woke = self.layers.split(state.params)[name][:, units], awake[name][units]
+            penalty = self.penalties[name]
+            paid = jnp.zeros(len(units)) if penalty is None else jax.vmap(penalty, 1)(own)
+            squares = inner(own, own)
+            if together:
+                woke, paid = woke.any(keepdims=True), paid.sum(keepdims=True)
+            examples = linearise(
+                forward, state.params, self.layers, name, units, self.factored[name]
+            )
+            shares = (real / jnp.maximum(real.sum(), 1))[:, None] * woke
+            reach = jnp.where(awake[name][units], squares, 0)
+            rows[name] = (examples, y, shares), (woke.astype(jnp.int32), paid * woke, reach)
+        return rows
+
+    def empty(self) -> Tape:
+        """Allocate the whole recording."""
+        rows, totals = (
+            {name: both[part] for name, both in self._shapes.items()} for part in (0, 1)
+        )
+        rows = jax.tree.map(lambda v: jnp.zeros((self.examples, *v.shape[1:]), v.dtype), rows)
+        return Tape(rows, jax.tree.map(jnp.zeros_like, totals), jnp.zeros((), jnp.int32))
+
+    def record(self, tape: Tape, played: Round) -> Tape:
+        """Pure, so that it can run in a scan. Donate `tape`, or each round copies it."""
+        with jax.default_matmul_precision("highest"):
+            found = self._rows(*played)
+        totals = {}
+        for name, (_, (woke, paid, reach)) in found.items():
+            rounds, spent, largest = tape.totals[name]
+            totals[name] = rounds + woke, spent + paid, jnp.maximum(largest, reach)
+        rows = write_rows(tape.rows, {name: both[0] for name, both in found.items()}, tape.filled)
+        return Tape(rows, totals, tape.filled + len(jax.tree.leaves(played.batch)[0]))
+
+    def regret(
+        self, tape: Tape, params: Any, iterations: int, tolerance: float
+    ) -> dict[str, Bracket]:
+        """The search starts from `params`. It empties `tape` as it goes, to free its memory."""
+        found = {}
+        for name, (units, together) in self.chosen.items():
+            (examples, y, shares), (rounds, paid, reach) = tape.rows.pop(name), tape.totals[name]
+            rounds = np.maximum(rounds, 1).astype(shares.dtype)
+            start = np.asarray(self.layers.split(params)[name])[:, units]
+            found[name] = solve(
+                Problem(
+                    examples,
+                    y,
+                    np.asarray(shares) / rounds,
+                    np.asarray(paid) / rounds,
+                    start,
+                    reach,
+                ),
+                units,
+                self.game.error,
+                self.sets[name],
+                self.penalties[name],
+                together=together,
+                iterations=iterations,
+                tolerance=tolerance,
+            )
+        return found
+
+
+def hindsight_regret(
+    game: Game,
+    rounds: Iterable[Any],
+    *,
+    examples: int,
+    units: Any = None,
+    budget_mb: float = 1000,
+    iterations: int = 1000,
+    tolerance: float = 1e-3,
+) -> dict[str, Bracket]:
+    """Each chosen unit's external PS-Pred regret, per waking round, as a bracket.
+
+    `rounds` yields (state, batch) or (state, batch, mask) before each step, as `replay` does, and
+    has at most `examples` rows in all. `units` is as for `nash_gap`. A recording that would pass
+    `budget_mb` is refused before a second round is asked for.
+    """
+    upcoming = (Round(*arguments) for arguments in rounds)
+    if (first := next(upcoming, None)) is None:
+        raise ValueError("There are no rounds to measure.")
+    recording = Recording(game, first, units, examples)
+    recording.require_budget(budget_mb)
+    record, tape, seen = jax.jit(recording.record, donate_argnums=0), recording.empty(), 0
+    for played in itertools.chain([first], upcoming):
+        if (seen := seen + len(jax.tree.leaves(played.batch)[0])) > examples:
+            raise ValueError(f"The rounds have more than the {examples:,} examples announced.")
+        tape = record(tape, played)
+    tape = (
+        tape._replace(rows=jax.tree.map(lambda v: v[:seen], tape.rows)) if seen < examples else tape
+    )
+    return recording.regret(tape, played.state.params, iterations, tolerance)

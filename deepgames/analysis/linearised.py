@@ -1,0 +1,138 @@
+"""How a network's outputs depend on some of one layer's units, with the zannis frozen."""
+
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import flax.linen as nn
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+from jax.flatten_util import ravel_pytree
+
+from deepgames.units.layout import Matrix, Roster
+
+Forward = Callable[[Any], Any]  # params -> outputs, on one batch
+
+
+def _einsum(spec: str, *operands: Array) -> Array:
+    return jnp.einsum(spec, *operands, precision="highest")
+
+
+class Factored(NamedTuple):
+    """A dense layer's Jacobian is an input times the sum of the paths onward (Lemma 2)."""
+
+    inputs: Array  # [examples, d]
+    onward: Array  # [examples, outputs, units]
+
+    def signal(self, weights: Matrix) -> Array:
+        return _einsum("nd,du->nu", self.inputs, weights)
+
+    def effect(self, signal: Array) -> Array:
+        return self.onward * signal[:, None]
+
+
+class Explicit(NamedTuple):
+    jacobian: Array  # [examples, outputs, d, units]
+
+    def signal(self, weights: Matrix) -> Array:
+        return jnp.sum(self.jacobian * weights, axis=2)
+
+    def effect(self, signal: Array) -> Array:
+        return signal
+
+
+class Linearised(NamedTuple):
+    """At `weights`, each unit alone changes `outputs` by `change(weights)`."""
+
+    outputs: Any
+    slopes: Factored | Explicit
+    played: Array  # the signal of the weights that gave `outputs`
+
+    def change(self, weights: Matrix) -> Array:
+        """[examples, outputs, units]."""
+        return self.slopes.effect(self.slopes.signal(weights) - self.played)
+
+
+def flat_outputs(outputs: Any) -> Array:
+    return jax.vmap(lambda one: ravel_pytree(one)[0])(outputs)
+
+
+def shaped_outputs(flat: Array, like: Any) -> Any:
+    return jax.vmap(ravel_pytree(jax.tree.map(lambda values: values[0], like))[1])(flat)
+
+
+def with_columns(layers: Roster, params: Any, layer: str, units: Any, columns: Matrix) -> Any:
+    weights = layers.split(params)
+    return layers.join(weights | {layer: weights[layer].at[:, units].set(columns)})
+
+
+def _factor(forward: Forward, params: Any, layers: Roster, layer: str, units: Array) -> Any:
+    """None unless the layer is one call of an `nn.Dense` on a batch of vectors."""
+
+    def nudged(nudge: Array) -> tuple[Array, list[Array]]:
+        seen = []
+
+        def intercept(call: Any, args: Any, kwargs: Any, context: Any) -> Any:
+            result, module = call(*args, **kwargs), context.module
+            if isinstance(module, nn.Dense) and context.method_name == "__call__" and args:
+                if "/".join(module.path) == layer:
+                    seen.append(args[0])
+                    result = result + nudge if result.shape == nudge.shape else result
+            return result
+
+        with nn.intercept_methods(intercept):
+            return flat_outputs(forward(params)), seen
+
+    outputs, entry = jax.eval_shape(lambda: flat_outputs(forward(params))), layers[layer]
+    nudge = jnp.zeros((len(outputs), entry.units), outputs.dtype)
+    _, pull, seen = jax.vjp(nudged, nudge, has_aux=True)
+    has_bias = len(entry.leaves) - 1
+    if [x.shape for x in seen] != [(len(outputs), entry.size - has_bias)]:
+        return None
+    cotangents = jnp.eye(outputs.shape[1], dtype=outputs.dtype)
+    onward = jax.vmap(lambda e: pull(jnp.broadcast_to(e, outputs.shape))[0], 0, 1)(cotangents)
+    inputs = jnp.pad(seen[0].astype(outputs.dtype), [(0, 0), (0, has_bias)], constant_values=1)
+    return Factored(inputs, onward[..., units])
+
+
+def can_factor(forward: Forward, params: Any, layers: Roster, layer: str) -> bool:
+    """Tried against a plain JVP, which shows up tied weights, dropped edges and mixed examples."""
+    own, units = layers.split(params)[layer], jnp.arange(layers[layer].units)
+    direction = jnp.asarray(np.random.default_rng(0).normal(size=own.shape), own.dtype)
+
+    @jax.jit
+    def agrees(params: Any) -> Any:
+        if (slopes := _factor(forward, params, layers, layer, units)) is None:
+            return False
+
+        def outputs(w: Matrix) -> Array:
+            return flat_outputs(forward(with_columns(layers, params, layer, units, w)))
+
+        truth = jax.jvp(outputs, (layers.split(params)[layer],), (direction,))[1]
+        claim = slopes.effect(slopes.signal(direction)).sum(axis=-1)
+        return jnp.max(jnp.abs(truth - claim)) <= 1e-4 * jnp.max(jnp.abs(truth))
+
+    with jax.default_matmul_precision("highest"):
+        return bool(agrees(params))
+
+
+def linearise(
+    forward: Forward, params: Any, layers: Roster, layer: str, units: Array, factored: bool
+) -> Linearised:
+    own, outputs = layers.split(params)[layer][:, units], forward(params)
+    slopes: Factored | Explicit
+    if factored:
+        slopes = _factor(forward, params, layers, layer, units)
+    else:
+        differentiate = jax.jacfwd if own.size < flat_outputs(outputs).size else jax.jacrev
+        slopes = Explicit(
+            differentiate(
+                lambda w: flat_outputs(forward(with_columns(layers, params, layer, units, w)))
+            )(own)
+        )
+    return Linearised(outputs, slopes, slopes.signal(own))
+
+
+def write_rows(whole: Any, rows: Any, at: Any) -> Any:
+    return jax.tree.map(lambda a, b: jax.lax.dynamic_update_slice_in_dim(a, b, at, 0), whole, rows)

@@ -1,0 +1,1 @@
+"""How far a finished run is from equilibrium."""

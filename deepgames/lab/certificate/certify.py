@@ -1,0 +1,84 @@
+"""Certifying a run folder."""
+
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+import jax
+import numpy as np
+
+from deepgames.game.game import GameState
+from deepgames.lab.certificate import measures
+from deepgames.lab.certificate.rerun import check_recording, rerun
+from deepgames.lab.certificate.sentences import health_warnings, sentences
+from deepgames.lab.checkpoints import restore_checkpoint
+from deepgames.lab.engine import Engine
+from deepgames.lab.experiment import Experiment
+from deepgames.lab.folder import FORMAT, plain, write_json
+from deepgames.lab.opening import reopen
+from deepgames.lab.problems import BadInput, blame
+from deepgames.units.ledger import waking_regret
+
+
+def _constant_predictor(experiment: Experiment) -> float:
+    """The training error of always giving the commonest class, or the loss of the mean target."""
+    y = experiment.data.y[experiment.data.rows["train"]]
+    if experiment.task.is_classification:
+        return 1 - np.bincount(y).max() / len(y)
+    return float(y.var(axis=0, dtype=np.float64).sum())
+
+
+def _same_weights(a: GameState, b: GameState) -> bool:
+    return jax.tree.all(jax.tree.map(np.array_equal, a.params, b.params))
+
+
+def certify(
+    folder: str | Path,
+    overrides: Mapping[str, Any] | None = None,
+    *,
+    plugins: Sequence[str | Path] = (),
+) -> dict[str, Any]:
+    """Measure a run, write its `certificate.json`, and return that. Overrides are `certify.*`."""
+    folder = Path(folder)
+    experiment, summary = reopen(folder, overrides or {}, plugins, ["certify", "data.path"])
+    stored = restore_checkpoint(folder, experiment.check())
+    if stored is None or not stored[1]["rounds"]:
+        raise BadInput(f"{folder} has no checkpoint after any round, so nothing can be certified.")
+    state, played = stored[0], stored[1]["rounds"]
+    at_round = experiment.config.certify.at_round or played
+    if at_round > played:
+        raise BadInput(f"certify.at_round: the run has only {played:,} rounds.")
+    engine, regret = Engine(experiment), jax.jit(waking_regret)(state)
+    check_recording(experiment, with_hindsight=False)
+    replayed = rerun(engine, at_round, regret.__getitem__)
+    repeats = _same_weights(replayed.final, state) if at_round == played else None
+    state = state if at_round == played else replayed.final
+    found = measures.regrets(experiment, replayed) | measures.gate_movement(experiment, replayed)
+    with blame("certify.nash"):
+        found = plain(found | measures.gaps_at(experiment, state))
+    score = engine.evaluate(state, "train")
+    fit = score.error if experiment.task.is_classification else score.loss
+    warnings = health_warnings(found["gates"], fit, _constant_predictor(experiment))
+    if summary["status"] != "finished":
+        warnings.insert(
+            0, f"Warning: this run is {summary['status']}. Its last checkpoint is used."
+        )
+    if repeats is False:
+        warnings.append(
+            "Warning: replaying the run did not give its weights bit for bit, as happens on "
+            "another machine or version, or after a sweep. The regrets are those of the replay, "
+            "from the same seed; the gaps are those of the stored weights."
+        )
+    certificate = {
+        "format": FORMAT,
+        "at_round": at_round,
+        "replay_is_identical": repeats,
+        "train_loss": score.loss,
+        "train_error": score.error,
+        "options": experiment.config.certify.model_dump(),
+        "warnings": warnings,
+    }
+    certificate = plain(certificate) | {"measures": found}
+    certificate = {"sentences": sentences(certificate), **certificate}
+    write_json(folder / "certificate.json", certificate)
+    return certificate

@@ -1,0 +1,30 @@
+"""Which units the costly measures are spent on."""
+
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+
+from deepgames.analysis.gaps import chosen_units
+from deepgames.lab.problems import blame
+from deepgames.units.layout import Roster, by_layer
+
+# By default a layer's solve handles about this many (example, output, unit) triples an iteration.
+WORK = 4_000_000
+
+
+def resolve_units(choice: Any, layers: Roster, key: str, ranking: Callable[[str], Any]) -> Any:
+    """A config's choice for the library. A count takes the units that `ranking` puts highest."""
+    with blame(key):
+        resolved = {
+            name: np.sort(np.argsort(-np.asarray(ranking(name)), kind="stable")[:own])
+            if isinstance(own, int)
+            else own
+            for name, own in by_layer(choice, layers, "units").items()
+        }
+        chosen_units(resolved, layers)
+    return resolved
+
+
+def default_iterations(examples: int) -> int:
+    return int(np.clip(12_000_000 // examples, 40, 600))

@@ -1,0 +1,186 @@
+"""The certificate's measures. Each says which loss it is about, against what, and how exactly."""
+
+from collections.abc import Mapping
+from typing import Any
+
+import jax
+import numpy as np
+
+from deepgames.analysis import gaps
+from deepgames.analysis.drift import switching_regret, window_regret
+from deepgames.analysis.equilibrium import equilibrium
+from deepgames.analysis.gating import gate_switches, wake_shares
+from deepgames.analysis.solver import Bracket
+from deepgames.game.game import GameState
+from deepgames.lab.certificate.choices import WORK, default_iterations, resolve_units
+from deepgames.lab.certificate.rerun import Rerun
+from deepgames.lab.experiment import Experiment
+from deepgames.network.frozen import freeze
+from deepgames.units.ledger import accounts, waking_regret
+from deepgames.units.linear_maps import linear_regret
+from deepgames.units.own_maps import map_regret
+
+GATE_SAMPLE = 1000  # training examples on which switches and the zannis' gap are measured
+FIXED = "any fixed weights in the unit's set"
+
+
+def _measure(loss: str, against: str, kind: str, layers: Any, **more: Any) -> dict[str, Any]:
+    return {"loss": loss, "against": against, "kind": kind, **more, "layers": layers}
+
+
+def _by_layer(figures: Mapping[str, Any]) -> dict[str, Any]:
+    return {
+        name: {"max": np.max(v, axis=-1), "median": np.median(v, axis=-1), "values": v}
+        for name, v in jax.device_get(dict(figures)).items()
+    }
+
+
+def _brackets(
+    solved: Mapping[str, Bracket], ceilings: Mapping[str, Any], floor: float, **extras: Any
+) -> dict[str, Any]:
+    """Every unit's bracket. One that was not solved runs from `floor` to its PS-Grad ceiling."""
+    layers = {}
+    for name, ceiling in jax.device_get(dict(ceilings)).items():
+        count = len(ceiling)
+        row: Any = {"lower": np.full(count, floor), "upper": ceiling.astype(float)}
+        row |= {"closed": np.zeros(count, bool), "solved": np.zeros(count, bool)}
+        row |= {key: np.full(count, np.nan) for key in extras}
+        if name in solved:
+            found = jax.device_get(solved[name])
+            figures = {"lower": found.lower, "upper": found.upper, "closed": found.closed}
+            figures |= {key: np.asarray(values[name]) for key, values in extras.items()}
+            if len(found.lower) < len(found.units):
+                row["as_one_player"] = {key: values[0] for key, values in figures.items()}
+            else:
+                tighter = np.minimum(found.upper, ceiling[found.units])
+                figures |= {"upper": np.maximum(tighter, found.lower), "solved": True}
+                for key, values in figures.items():
+                    row[key][found.units] = values
+        layers[name] = {"max_lower": np.max(row["lower"]), "max_upper": np.max(row["upper"]), **row}
+    return layers
+
+
+def regrets(experiment: Experiment, run: Rerun) -> dict[str, Any]:
+    """Measures of the whole play, each per waking round."""
+    options, state = experiment.config.certify, (run.ledgers[-1], run.tracked)
+    external, epsilon = jax.jit(lambda s: (waking_regret(s), equilibrium(s)))(state)
+    iterations = options.iterations or default_iterations(run.ends[-1] * experiment.batch_size)
+    solved = run.recording.regret(run.tape, run.final.params, iterations, options.tolerance)
+    switching = switching_regret(run.ledgers, options.switches)
+    linear = jax.jit(linear_regret)(state) if run.tracked[0].moments else {}
+    found = {
+        "external_regret": _measure("PS-Grad", FIXED, "exact", _by_layer(external)),
+        "hindsight_regret": _measure(
+            "PS-Pred", FIXED, "bracket", _brackets(solved, external, -np.inf)
+        ),
+        "linear_regret": _measure("PS-Grad", "linear maps of the set", "exact", _by_layer(linear)),
+        "window_regret": _measure(
+            "PS-Grad",
+            f"{FIXED}, in each window",
+            "exact",
+            _by_layer(window_regret(run.ledgers)),
+            ends=run.ends,
+        ),
+        "switching_regret": _measure(
+            "PS-Grad",
+            f"weights that switch at most {options.switches} times, at the ends of windows",
+            "exact",
+            _by_layer(switching),
+        ),
+        "equilibrium": {
+            "loss": "PS-Grad",
+            "against": "constant maps (coarse); linear and constant maps (linear)",
+            "kind": "exact, and an upper bound for PS-Pred",
+            **epsilon._asdict(),
+        },
+    }
+    if options.maps:
+        against = ", ".join(options.maps)
+        found["map_regret"] = _measure("PS-Grad", against, "exact", _by_layer(map_regret(state)))
+    return found
+
+
+def gaps_at(experiment: Experiment, state: GameState) -> dict[str, Any]:
+    """Measures of one set of weights, on all the training data, in evaluation mode."""
+    game, options, params = experiment.game, experiment.config.certify, state.params
+    arrays = experiment.data.x, experiment.data.y
+    data = experiment.batch(arrays, experiment.data.rows["train"], int(state.rounds) - 1)
+    layers, sets = game._roster(params), game._sets(params)
+    radii = {name: np.sqrt(account.reach) for name, account in accounts(state).items()}
+
+    def apply(params: Any, x: Any) -> Any:
+        return game.apply(state.replace(params=params), x)
+
+    problem = apply, game.error, params, data
+    everyone = {name: np.ones(layer.units, bool) for name, layer in layers.items()}
+    grads = game._penalise(gaps.full_gradient(*problem), state, everyone)
+    kkt = jax.jit(lambda g, w: gaps.kkt_gap(g, w, sets, radii=radii, layout=game.layout))(
+        grads, params
+    )
+    triples, choice = len(data[0]) * experiment.task.outputs, options.nash
+    if choice is None:
+        choice = {}
+        for layer in filter(lambda layer: layer.has_units, experiment.config.network):
+            name = str(layer.name)
+            is_factored = layer.dense and layer.protagonist == "unit"
+            count = (
+                max(WORK // triples, 4)
+                if is_factored
+                else 10 * WORK // (triples * layers[name].size)
+            )
+            choice |= {name: count} if count else {}
+    solved = gaps.nash_gap(
+        *problem,
+        sets,
+        units=resolve_units(choice, layers, "certify.nash", kkt.__getitem__),
+        penalty=game.penalty,
+        radii=radii,
+        layout=game.layout,
+        iterations=options.iterations or default_iterations(len(data[0])),
+        tolerance=options.tolerance,
+    )
+    true = gaps.true_gain(*problem, solved, layout=game.layout)
+    shares = wake_shares(game.model, state.variables, data[0], layout=game.layout)
+    return {
+        "kkt_gap": _measure("PS-Grad on the training set", FIXED, "exact", _by_layer(kkt)),
+        "nash_gap": _measure(
+            "PS-Pred on the training set",
+            f"{FIXED}, with zannis and other units frozen",
+            "bracket",
+            _brackets(solved, kkt, 0.0, true_gain=true),
+        ),
+        "gates": {
+            name: {
+                "awake_share": share.mean(),
+                "dead_units": np.flatnonzero(share == 0),
+                "values": share,
+            }
+            for name, share in shares.items()
+        },
+    }
+
+
+def gate_movement(experiment: Experiment, run: Rerun) -> dict[str, Any]:
+    model, rows = experiment.game.model, experiment.data.rows["train"]
+    x = experiment.data.x[np.random.RandomState(0).permutation(rows)[:GATE_SAMPLE]]
+    switches = gate_switches(model, run.variables, x, layout=experiment.game.layout)
+
+    @jax.jit
+    def zannis(moved_at: dict[str, Any], params: Any, x: Any) -> Any:
+        others = {name: tree for name, tree in moved_at.items() if name != "params"}
+        frozen = freeze(model, moved_at["params"], x, collections=others)
+        return gaps.zanni_gap(frozen.replace(params=params))
+
+    now, stale = (zannis(run.variables[at], run.final.params, x) for at in (-1, -2))
+    return {
+        "gate_switches": {
+            "about": f"the share of components, on {len(x):,} examples, that switch in each window",
+            "layers": _by_layer(switches),
+        },
+        "zanni_gap": _measure(
+            "squared distance from the tangent, per example",
+            "the zannis' best response",
+            "exact",
+            {name: {"now": now[name], "if_held_for_the_last_window": stale[name]} for name in now},
+        ),
+    }

@@ -1,0 +1,134 @@
+"""Replaying a run from its seed, for the measures that need its past rounds."""
+
+import dataclasses
+import functools
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import numpy as np
+import optax
+
+from deepgames.analysis.hindsight import Recording, Round, Tape
+from deepgames.game.game import GameState
+from deepgames.lab.certificate.choices import WORK, resolve_units
+from deepgames.lab.engine import CHUNK_ROUNDS, Engine, padded_table
+from deepgames.lab.experiment import Experiment
+from deepgames.lab.problems import blame
+from deepgames.units.ledger import LedgerState, accounts
+from deepgames.units.linear_maps import track_linear_regret
+from deepgames.units.own_maps import track_maps
+
+DEFAULT_MOMENT_ENTRIES = 1_000_000  # linear maps are tracked unasked in layers this small
+
+
+def _first_round(experiment: Experiment, state: GameState) -> Round:
+    rows = experiment.rows_for(0, 1)[0]
+    batch = experiment.batch((experiment.data.x, experiment.data.y), rows, 0)
+    return Round(state, batch, experiment.mask(rows))
+
+
+def plan_recording(
+    experiment: Experiment, state: GameState, rounds: int, ranking: Callable[[str], Any]
+) -> Recording:
+    options, game = experiment.config.certify, experiment.game
+    layers, examples = game._roster(state.params), rounds * experiment.batch_size
+    choice, outputs = options.hindsight, experiment.task.outputs
+    plain = [
+        str(layer.name)
+        for layer in experiment.config.network
+        if layer.dense and layer.protagonist == "unit" and "dropconnect" not in str(layer.gates)
+    ]
+    if choice is None:  # a few units of each dense layer that fits, from the output back
+        count, room, choice = (
+            max(min(WORK // (examples * outputs), 8), 2),
+            options.budget_mb * 1e6,
+            {},
+        )
+        for name in reversed(plain):
+            if (size := 4 * examples * (layers[name].size + (outputs + 2) * (count + 1))) <= room:
+                choice[name], room = count, room - size
+    units = resolve_units(choice, layers, "certify.hindsight", ranking)
+    recording = Recording(game, _first_round(experiment, state), units, examples, plain)
+    if options.hindsight is not None:
+        with blame("certify.hindsight"):
+            recording.require_budget(options.budget_mb, "certify.budget_mb")
+    return recording
+
+
+def _trackers(experiment: Experiment, params: Any) -> optax.GradientTransformationExtraArgs:
+    options, layout = experiment.config.certify, experiment.game.layout
+    layers = experiment.game._roster(params)
+    chosen = list(layers) if options.linear_maps == "all" else options.linear_maps
+    if chosen is None:
+        chosen = [n for n, la in layers.items() if la.units * la.size**2 <= DEFAULT_MOMENT_ENTRIES]
+    links = [track_linear_regret(chosen, layout=layout)]
+    with blame("certify.linear_maps"):
+        jax.eval_shape(links[0].init, params)
+    if options.maps:
+        with blame("certify.maps", Exception):
+            maps = [experiment.catalogue.find("map", name) for name in options.maps]
+            links.append(track_maps(maps, layout=layout))
+            jax.eval_shape(lambda w: links[1].update(w, links[1].init(w), w), params)
+    return optax.chain(*links)
+
+
+def check_recording(experiment: Experiment, with_hindsight: bool = True) -> None:
+    """Refuse, before the run, measures that its config asks for and could not have."""
+    options = experiment.config.certify
+    params = jax.eval_shape(lambda: experiment.start(experiment.game, 0)).params
+    layers = experiment.game._roster(params)
+
+    def any_order(name: str) -> Any:
+        return np.zeros(layers[name].units)
+
+    _trackers(experiment, params)
+    resolve_units(options.nash, layers, "certify.nash", any_order)
+    if with_hindsight and options.hindsight is not None:
+        state = jax.jit(lambda: experiment.start(experiment.game, 0))()
+        plan_recording(experiment, state, experiment.rounds, any_order)
+
+
+@dataclasses.dataclass
+class Rerun:
+    ends: list[int]  # of the windows, starting with 0
+    ledgers: list[LedgerState]  # at those rounds
+    variables: list[dict[str, Any]]
+    tracked: Any
+    recording: Recording
+    tape: Tape
+    final: GameState
+
+
+def rerun(engine: Engine, rounds: int, ranking: Callable[[str], Any]) -> Rerun:
+    """Rounds go through the run's own compiled step, so on the same machine every bit repeats."""
+    experiment, game = engine.experiment, engine.experiment.game
+    state = engine.start()
+    recording = plan_recording(experiment, state, rounds, ranking)
+    trackers = _trackers(experiment, state.params)
+
+    @functools.partial(jax.jit, donate_argnums=1)
+    def chunk(state: GameState, notes: Any, arrays: Any, table: Any, count: Any) -> Any:
+        def watch(notes: Any, state: GameState, rows: Any) -> Any:
+            played = Round(
+                state, experiment.batch(arrays, rows, state.rounds), experiment.mask(rows)
+            )
+            seen = game._observe(*played)
+            _, tracked = trackers.update(seen.grads, notes[0], state.params, awake=seen.awake)
+            return tracked, recording.record(notes[1], played)
+
+        return engine.scan_rounds(game, (state, notes), arrays, table, count, watch)[0]
+
+    even = np.linspace(0, rounds, experiment.config.certify.windows + 1).round().astype(int)
+    ends = sorted({*even.tolist(), *(r for r in experiment.config.data.drift or () if r < rounds)})
+    notes = jax.jit(lambda params: (trackers.init(params), recording.empty()))(state.params)
+    ledgers, variables = [], []
+    for start, stop in zip([0, *ends], ends, strict=False):
+        for first in range(start, stop, CHUNK_ROUNDS):
+            rows = experiment.rows_for(first, min(first + CHUNK_ROUNDS, stop))
+            state, notes = chunk(
+                state, notes, engine.arrays, padded_table(rows), np.int32(len(rows))
+            )
+        ledgers.append(LedgerState(accounts(state)))
+        variables.append(state.variables)
+    return Rerun(ends, ledgers, variables, notes[0], recording, notes[1], state)
