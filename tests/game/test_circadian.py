@@ -111,8 +111,7 @@ def test_the_forecaster_learns_only_while_awake_and_from_awake_specialists(x64):
     assert 10 < history["awake"].sum() < 40
 
 
-def test_agreeing_specialists_keep_their_weight_while_asleep(x64):
-    """The specialists' update of Freund, Schapire, Singer and Warmuth."""
+def test_agreeing_specialists_gain_no_regret_while_asleep(x64):
     rng = np.random.default_rng(0)
     xs, present = rng.random((40, 3)), rng.random((40, 3)) < 0.6
     player = p.regret_matching(dg.Simplex(), first_step=0.01)
