@@ -1,12 +1,13 @@
 """Train a neural network as a game between its units, and measure that game."""
 
-from deepgames import players
+from deepgames import monitors, players
 from deepgames.analysis.check_player import check_player
 from deepgames.analysis.drift import switching_regret, window_regret
 from deepgames.analysis.equilibrium import equilibrium
 from deepgames.analysis.gaps import full_gradient, kkt_gap, nash_gap, true_gain, zanni_gap
 from deepgames.analysis.gating import gate_switches, wake_shares
 from deepgames.analysis.hindsight import hindsight_regret, replay
+from deepgames.analysis.monitor_regret import monitor_regret
 from deepgames.game import zannis
 from deepgames.game.circadian import CircadianGame
 from deepgames.game.forecaster import SleepyForecaster
@@ -48,6 +49,8 @@ __all__ = [
     "layer_loss",
     "linear_regret",
     "map_regret",
+    "monitor_regret",
+    "monitors",
     "nash_gap",
     "paths",
     "per_unit",

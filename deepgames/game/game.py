@@ -10,6 +10,7 @@ import optax
 from flax import struct
 from jax import Array
 
+from deepgames.game.monitoring import choices, teach_monitors
 from deepgames.game.rules import agreed_sets, any_whole, check_early, only_layer
 from deepgames.network.passes import (
     Pass,
@@ -200,7 +201,8 @@ class Game:
     ) -> tuple[GameState, dict[str, Any]]:
         """Play one round. `mask` is False for padding, which counts for nothing and wakes nobody.
 
-        The metrics, from before the update, are "loss" and "awake": {layer: share of components}.
+        The metrics, from before the update, are "loss"; "awake", {layer: share of components}; and
+        "choices", {layer: [each monitored gate's `Choice`, with axes (examples, monitors)]}.
         """
         return self._step(state, batch, None if mask is None else jnp.asarray(mask, bool), None)
 
@@ -210,9 +212,16 @@ class Game:
         examples = _batch_size(batch[0]) if mask is None else jnp.sum(mask, dtype=jnp.float32)
         seen = self._observe(state, batch, mask, script)
         params, links = self._move(state, batch, mask, script, seen)
+
+        def total_loss(nudges: Script) -> Array:
+            x, y = batch if mask is None else without_padding(batch, mask)
+            return jnp.sum(
+                self.error(self._training_pass(state, state.params, x, mask, nudges).outputs, y)
+            )
+
         after = state.replace(
             params=params,
-            collections=seen.forward.collections,
+            collections=teach_monitors(seen.forward, seen.losses, mask, total_loss),
             links=links,
             rounds=optax.safe_increment(state.rounds),
             examples=state.examples.add(jnp.asarray(examples)),
@@ -225,7 +234,7 @@ class Game:
             # These would move even in a round of nothing but padding.
             after = jax.tree.map(lambda new, old: jnp.where(examples > 0, new, old), after, state)
         shares = {n: jnp.mean(a) / jnp.maximum(examples, 1) for n, a in seen.awake_examples.items()}
-        return after, {"loss": seen.loss, "awake": shares}
+        return after, {"loss": seen.loss, "awake": shares, "choices": choices(seen.forward.calls)}
 
     def _round_keys(self, state: GameState) -> Array:
         """For the model, and for the players."""

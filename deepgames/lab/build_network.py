@@ -58,6 +58,7 @@ def _affine(layer: LayerConfig, outputs: int, space_axes: int) -> nn.Module | No
     common: dict[str, Any] = {
         "features": outputs if width == "outputs" else width,
         "use_bias": layer.bias,
+        "bias_init": nn.initializers.constant(layer.init_bias),
         "kernel_init": lambda *args: layer.init_scale * _INITIALISERS[layer.init](*args),
     }
     if layer.dense:

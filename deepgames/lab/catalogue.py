@@ -14,7 +14,7 @@ from typing import Any
 import optax
 import optax.contrib
 
-from deepgames import players
+from deepgames import monitors, players
 from deepgames.lab.problems import BadInput, blame
 from deepgames.network import gates
 from deepgames.units.checks import require, require_positive, unknown
@@ -42,10 +42,18 @@ def _optax_optimisers() -> Functions:
     }
 
 
+def still() -> optax.GradientTransformation:
+    """A player that never moves, for a layer whose weights are to stay as they start."""
+    return optax.set_to_zero()
+
+
 BUILT_INS: dict[str, Functions] = {
-    "player": {name: getattr(players, name) for name in players.RULES} | _optax_optimisers(),
+    "player": {name: getattr(players, name) for name in players.RULES}
+    | {"still": still}
+    | _optax_optimisers(),
     "set": {"l2_ball": L2Ball, "l1_ball": L1Ball, "box": Box, "simplex": Simplex},
     "gate": _exported(gates),
+    "monitor": {name: getattr(monitors, name) for name in monitors.RULES},
     "map": {},
     "schedule": {
         name: function
@@ -147,9 +155,15 @@ class Catalogue:
     def _value(self, value: Any, key: str, context: dict[str, Any]) -> Any:
         if isinstance(value, dict) and "name" in value:
             arguments = {k: v for k, v in value.items() if k != "name"}
-            return self.call("schedule or player", value["name"], arguments, key, **context)
-        if isinstance(value, str) and key.endswith(".player"):
-            return self.call("player", value, {}, key, **context)
+            return self.call(
+                "monitor" if key.endswith(".monitor") else "schedule or player",
+                value["name"],
+                arguments,
+                key,
+                **context,
+            )
+        if isinstance(value, str) and key.endswith((".player", ".monitor")):
+            return self.call(key.rpartition(".")[2], value, {}, key, **context)
         if isinstance(value, list):
             return [self._value(v, f"{key}.{i}", context) for i, v in enumerate(value)]
         if isinstance(value, str):

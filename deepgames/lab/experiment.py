@@ -32,7 +32,7 @@ class Experiment:
         self.task = Task.of(data, config.error)
         self.batch_size = min(config.train.batch_size, len(data.rows["train"]))
         self.rounds_per_epoch = math.ceil(len(data.rows["train"]) / self.batch_size)
-        self.rounds = config.train.epochs * self.rounds_per_epoch
+        self.rounds = config.train.rounds or config.train.epochs * self.rounds_per_epoch
         if self.rounds >= 2**31:
             raise BadInput(f"train.epochs: {self.rounds:,} rounds are more than can be counted.")
         self.log_every = config.train.log_every or math.ceil(self.rounds_per_epoch / 4)

@@ -57,6 +57,7 @@ class LayerConfig(Section):
     bias: bool = True
     init: Literal["lecun", "he", "glorot", "zeros"] = "lecun"
     init_scale: Annotated[float, Field(gt=0)] = 1.0
+    init_bias: float = 0.0
     protagonist: Literal["unit", "layer"] = "unit"
     player: PlayerChoice | None = None
     within: Choice | None = None
@@ -79,7 +80,16 @@ class LayerConfig(Section):
             raise ValueError("a conv layer needs a kernel, such as kernel: 3")
         unfit = [] if self.conv else ["kernel", "stride", "padding"]
         if not self.has_units:
-            unfit += ["bias", "init", "init_scale", "protagonist", "player", "within", "penalty"]
+            unfit += [
+                "bias",
+                "init",
+                "init_scale",
+                "init_bias",
+                "protagonist",
+                "player",
+                "within",
+                "penalty",
+            ]
         for key in unfit + (["source"] if self.sum or self.concat else []):
             if getattr(self, key) != (field := type(self).model_fields[key]).default:
                 raise ValueError(f"{field.alias or key} does not apply to a {self.kind} layer")
@@ -106,6 +116,7 @@ class DataConfig(Section):
 
 class TrainConfig(Section):
     epochs: Count = 5
+    rounds: Count | None = None
     batch_size: Count = 1
     log_every: Count | None = None
     in_turn: bool = False
@@ -121,6 +132,8 @@ class CertifyConfig(Section):
     budget_mb: Annotated[float, Field(gt=0)] = 1000.0
     linear_maps: Literal["all"] | Names | None = None
     maps: list[str] = []
+    monitors: Count = 4
+    policies: list[str] = []
     windows: Annotated[int, Field(ge=1, le=200)] = 10
     switches: Annotated[int, Field(ge=0)] = 2
     at_round: Count | None = None
@@ -132,7 +145,7 @@ class Config(Section):
     seed: Seed = 0
     data: DataConfig = DataConfig(name="digits")
     network: Annotated[list[LayerConfig], Field(min_length=1)]
-    error: Literal["cross_entropy", "squared", "logistic", "hinge"] | None = None
+    error: Literal["cross_entropy", "squared", "logistic", "hinge", "mistake"] | None = None
     player: PlayerChoice
     within: Choice | None = None
     penalty: Penalty | None = None

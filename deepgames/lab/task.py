@@ -34,6 +34,8 @@ class Task:
         return errors.hinge if self.error_name == "hinge" else self._error
 
     def _error(self, outputs: Array, y: Array) -> Array:
+        if self.error_name == "mistake":  # for outputs that mark one class with a 1
+            return 1 - jnp.sum(outputs * jax.nn.one_hot(y, self.outputs, dtype=outputs.dtype), -1)
         if not self.is_classification:
             y = y.reshape(len(y), -1)
         elif self.error_name in ("squared", "logistic") and self.outputs > 1:

@@ -11,13 +11,28 @@ from jax import Array
 from jax.ad_checkpoint import checkpoint_name
 
 from deepgames.network.gates.chance import DropConnect
+from deepgames.network.gates.monitored import Decision, Monitored
 from deepgames.network.windows import convolution_by
 from deepgames.network.zanni import Gate, Move, sound_alarm
 
 GATE_STREAM = "gates"  # random gates are on exactly when the model is given this stream
 SCRIPT, RECORD = "zanni_script", "zanni_record"  # Linen collections, into and out of a pass
 
+MONITORS = "monitors"  # the collection of Sleep Monitors' states
+
 Moves = tuple[Move | None, ...]
+
+
+def monitor_slot(gate: int) -> str:
+    return f"gate{gate}"
+
+
+class Override(NamedTuple):
+    """One monitor of one gate follows `policy` in place of its own choice."""
+
+    gate: int
+    monitor: Array
+    policy: Any
 
 
 class Cue(NamedTuple):
@@ -27,6 +42,7 @@ class Cue(NamedTuple):
     keep: Array | None = None  # the pre-activation becomes keep * z + nudge
     nudge: Array | None = None
     spell_out: bool = False  # name the components and show every edge, for path searches
+    override: Override | None = None
 
 
 class Call(NamedTuple):
@@ -36,6 +52,7 @@ class Call(NamedTuple):
     preactivations: Array
     awake: Array  # a flag for each component
     moves: Moves
+    decisions: dict[int, Decision]  # by the place of each monitored gate
 
 
 def _is_plain_convolution(affine: nn.Module | None) -> bool:
@@ -88,16 +105,20 @@ class Layer(nn.Module):
         script = self.get_variable(SCRIPT, "cues", ())
         cue = script[call] if script else Cue()
         moves: dict[int, Move | None] = {}
+        decisions: dict[int, Decision] = {}
 
         def move_of(index: int, values: Array) -> Move | None:
             if cue.moves is not None:
-                moves[index] = cue.moves[index]
+                return moves.setdefault(index, cue.moves[index])
+            key = self.make_rng(GATE_STREAM) if self.has_rng(GATE_STREAM) else None
+            gate, values = self.gates[index], jax.lax.stop_gradient(values)
+            if isinstance(gate, Monitored):
+                moves[index], decisions[index] = self._consult(gate, index, seen, values, key, cue)
             else:
-                key = self.make_rng(GATE_STREAM) if self.has_rng(GATE_STREAM) else None
-                moves[index] = self.gates[index].respond(jax.lax.stop_gradient(values), key)
+                moves[index] = gate.respond(values, key)
             return moves[index]
 
-        z = self._preactivations(x, move_of, cue.spell_out)
+        z, seen = self._preactivations(x, move_of, cue.spell_out)
         if plus is not None and plus.shape != z.shape:
             raise ValueError(f"cannot add values of shape {plus.shape} to its own, {z.shape}.")
         z = z if plus is None else z + plus
@@ -112,25 +133,53 @@ class Layer(nn.Module):
                 out = gate.play_best(move, out) if cue.moves is None else gate.play(move, out)
         if self.is_mutable_collection(RECORD) and not self.is_initializing():
             awake = sound_alarm(list(on_units.values()), [moves[i] for i in on_units], z)
-            self.sow(RECORD, "calls", Call(x, z, awake, tuple(moves[i] for i in sorted(moves))))
+            self.sow(
+                RECORD,
+                "calls",
+                Call(x, z, awake, tuple(moves[i] for i in sorted(moves)), decisions),
+            )
         return out
 
     @nn.nowrap
-    def _preactivations(self, x: Array, move_of: Any, spell_out: bool) -> Array:
+    def _consult(
+        self, gate: Monitored, index: int, inputs: Array, z: Array, key: Array | None, cue: Cue
+    ) -> tuple[Move, Decision]:
+        own = [self.get_variable("params", role) for role in ("kernel", "bias")]
+        rows = [leaf.reshape(-1, leaf.shape[-1]) for leaf in jax.tree.leaves(own)]
+        weights = jnp.concatenate(rows or [jnp.zeros((0, z.shape[-1]))])
+        context = jax.lax.stop_gradient(gate.contexts(inputs, z, weights))
+        if self.is_initializing():
+            self.put_variable(MONITORS, monitor_slot(index), gate.start(context, z.shape[-1]))
+        if not self.has_variable(MONITORS, monitor_slot(index)):
+            raise ValueError("its monitors have no state. Pass the collection 'monitors' too.")
+        choice = gate.choose(self.get_variable(MONITORS, monitor_slot(index)), context, key)
+        if (override := cue.override) is not None and override.gate == index:
+            arms = jax.vmap(override.policy)(
+                jax.tree.map(lambda v: v[:, override.monitor], context)
+            )
+            choice = choice._replace(arm=choice.arm.at[:, override.monitor].set(arms))
+        return gate.carry_out(context, choice, z)
+
+    @nn.nowrap
+    def _preactivations(self, x: Array, move_of: Any, spell_out: bool) -> tuple[Array, Array]:
+        """With what each component sees: a convolution's patches, or else the inputs."""
         on_edges = [i for i, gate in enumerate(self.gates) if isinstance(gate, DropConnect)]
         affine = self.affine
         is_dense, is_conv = type(affine) is nn.Dense, _is_plain_convolution(affine)
         if len(on_edges) > (is_dense or is_conv):
             raise ValueError("dropconnect goes, once, on an nn.Dense or an ungrouped nn.Conv.")
         if affine is None:
-            return x
+            return x, x
         if isinstance(affine, nn.Conv) and x.ndim < np.size(affine.kernel_size) + 2:
             raise ValueError(
                 f"a kernel of shape {affine.kernel_size} needs inputs of shape "
                 f"[batch, *space, channels] with as many axes of space, but got shape {x.shape}."
             )
 
+        seen = [x]
+
         def product(inputs: Array, kernel: Array, *_: Any, **__: Any) -> Array:
+            seen.append(inputs)
             edges = jnp.broadcast_to(kernel, (len(inputs), *kernel.shape))
             move = move_of(on_edges[0], edges) if on_edges else None
             if move is None:
@@ -144,6 +193,7 @@ class Layer(nn.Module):
         hooks: dict[str, Any] = {}
         if is_dense and on_edges:
             hooks["dot_general"] = product
-        if is_conv and (on_edges or spell_out or jax.default_backend() == "cpu"):
+        is_monitored = any(isinstance(gate, Monitored) for gate in self.gates)
+        if is_conv and (on_edges or spell_out or is_monitored or jax.default_backend() == "cpu"):
             hooks["conv_general_dilated"] = convolution_by(product)
-        return affine.clone(parent=self.scope, name=None, **hooks)(x)
+        return affine.clone(parent=self.scope, name=None, **hooks)(x), seen[-1]

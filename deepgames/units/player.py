@@ -107,13 +107,15 @@ def require_player(player: Any, *, is_whole: bool = False) -> None:
         state = jax.eval_shape(tx.init, w)
         try:
             jax.eval_shape(tx.update, w, state, w)
-        except TypeError as error:
+        except (TypeError, ValueError) as error:
             missing = str(error)
-    if "missing" in missing and ("'value'" in missing or "'value_fn'" in missing):
+    if "obj_fn" in missing or "missing" in missing and "'value" in missing:
         raise ValueError(
             "This optimiser needs the loss's value or a value function (a line search, L-BFGS, "
             "a Polyak step), but a player is given only gradients and weights."
         )
+    if "DifferentiallyPrivateAggregateState" in str(jax.tree.structure(state)):
+        raise ValueError("This optimiser needs each example's gradient, but is given their mean.")
     if not is_whole and "MuonState" in str(jax.tree.structure(state)):
         raise ValueError(
             "Muon works on matrices, and on one unit's vector would silently be Adam. "

@@ -94,6 +94,14 @@ def regrets(experiment: Experiment, run: Rerun) -> dict[str, Any]:
             **epsilon._asdict(),
         },
     }
+    if run.monitors:
+        gates = {
+            n: [g._asdict() | {"regret": g.regret} for g in each]
+            for n, each in run.monitors.items()
+        }
+        found["monitor_regret"] = _measure(
+            "the error plus prices, per example", "the policies listed", "exact", gates
+        )
     if options.maps:
         against = ", ".join(options.maps)
         found["map_regret"] = _measure("PS-Grad", against, "exact", _by_layer(map_regret(state)))

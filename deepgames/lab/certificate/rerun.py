@@ -10,6 +10,7 @@ import numpy as np
 import optax
 
 from deepgames.analysis.hindsight import Recording, Round, Tape
+from deepgames.analysis.monitor_regret import Evaluator, MonitorRegret
 from deepgames.game.game import GameState
 from deepgames.lab.certificate.choices import WORK, resolve_units
 from deepgames.lab.engine import CHUNK_ROUNDS, Engine, padded_table
@@ -98,6 +99,7 @@ class Rerun:
     recording: Recording
     tape: Tape
     final: GameState
+    monitors: dict[str, list[MonitorRegret]]
 
 
 def rerun(engine: Engine, rounds: int, ranking: Callable[[str], Any]) -> Rerun:
@@ -105,7 +107,10 @@ def rerun(engine: Engine, rounds: int, ranking: Callable[[str], Any]) -> Rerun:
     experiment, game = engine.experiment, engine.experiment.game
     state = engine.start()
     recording = plan_recording(experiment, state, rounds, ranking)
-    trackers = _trackers(experiment, state.params)
+    trackers, options = _trackers(experiment, state.params), experiment.config.certify
+    with blame("certify.policies"):
+        policies = {name: experiment.catalogue.find("map", name) for name in options.policies}
+    evaluator = Evaluator(game, _first_round(experiment, state), policies, options.monitors)
 
     @functools.partial(jax.jit, donate_argnums=1)
     def chunk(state: GameState, notes: Any, arrays: Any, table: Any, count: Any) -> Any:
@@ -115,13 +120,15 @@ def rerun(engine: Engine, rounds: int, ranking: Callable[[str], Any]) -> Rerun:
             )
             seen = game._observe(*played)
             _, tracked = trackers.update(seen.grads, notes[0], state.params, awake=seen.awake)
-            return tracked, recording.record(notes[1], played)
+            return tracked, recording.record(notes[1], played), evaluator.record(notes[2], played)
 
         return engine.scan_rounds(game, (state, notes), arrays, table, count, watch)[0]
 
     even = np.linspace(0, rounds, experiment.config.certify.windows + 1).round().astype(int)
     ends = sorted({*even.tolist(), *(r for r in experiment.config.data.drift or () if r < rounds)})
-    notes = jax.jit(lambda params: (trackers.init(params), recording.empty()))(state.params)
+    notes = jax.jit(lambda params: (trackers.init(params), recording.empty(), evaluator.empty()))(
+        state.params
+    )
     ledgers, variables = [], []
     for start, stop in zip([0, *ends], ends, strict=False):
         for first in range(start, stop, CHUNK_ROUNDS):
@@ -131,4 +138,6 @@ def rerun(engine: Engine, rounds: int, ranking: Callable[[str], Any]) -> Rerun:
             )
         ledgers.append(LedgerState(accounts(state)))
         variables.append(state.variables)
-    return Rerun(ends, ledgers, variables, notes[0], recording, notes[1], state)
+    return Rerun(
+        ends, ledgers, variables, notes[0], recording, notes[1], state, evaluator.regrets(notes[2])
+    )

@@ -91,5 +91,12 @@ def sentences(certificate: dict[str, Any]) -> list[str]:
             f"With the zannis frozen, no unit alone can lower the training loss by more than "
             f"{_figure(layer['values'][unit])}, the exact KKT gap of {name} unit {unit}."
         )
+    for name, monitored in found.get("monitor_regret", {}).get("layers", {}).items():
+        regrets = [regret for gate in monitored for regret in gate["regret"]]
+        largest = _figure(None if None in regrets else max(regrets))
+        said.append(
+            f"Against the hard-wired rule, constant arms and any policies given, the largest "
+            f"regret among {len(regrets)} of the monitors of {name} is {largest} an example."
+        )
     title = "Furthest from equilibrium, by what a best response gains in PS-Pred loss (Nash gap)."
     return [*said, _bracket_lines(title, found["nash_gap"])]

@@ -18,3 +18,15 @@ def parity(bits: int = 10) -> Examples:
     """Every string of `bits` signs, once, labelled by whether it has an odd number of +1."""
     ones = (np.arange(2**bits)[:, None] >> np.arange(bits)) & 1
     return Examples((2 * ones - 1).astype(np.float32), (ones.sum(1) % 2).astype(np.int32), [0, 1])
+
+
+def regimes(examples: int = 10_000) -> Examples:
+    """Three linear regimes in four dimensions, split by an argmax of other linear functions.
+
+    The target jumps where regimes meet, so no maxout unit can represent it. There is no noise.
+    """
+    rng = np.random.RandomState(0)
+    borders, slopes = rng.normal(size=(2, 4, 3))
+    x = rng.normal(size=(examples, 4))
+    y = (x @ slopes)[np.arange(examples), (x @ borders).argmax(axis=1)]
+    return Examples(x.astype(np.float32), y[:, None].astype(np.float32), None)

@@ -27,6 +27,7 @@ def _named_idx(name: str) -> Callable[..., Examples]:
 READERS: dict[str, Callable[..., Examples]] = {
     "digits": built_in.digits,
     "parity": built_in.parity,
+    "regimes": built_in.regimes,
     **{name: _named_idx(name) for name in SOURCES},
 }
 

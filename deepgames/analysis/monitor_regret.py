@@ -1,0 +1,117 @@
+"""Monitors' regret, by an evaluator that may see what every policy would have scored."""
+
+from collections.abc import Iterable, Mapping
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+
+from deepgames.analysis.hindsight import Round
+from deepgames.game.game import Game, without_padding
+from deepgames.monitors.exponential import Policy
+from deepgames.network.layer import Cue, Override
+from deepgames.network.passes import Pass
+from deepgames.units.checks import require_count
+from deepgames.units.sums import Sum
+
+
+class MonitorRegret(NamedTuple):
+    """`advantages[m, p]`: how much less, per example, monitor m would have lost by policy p."""
+
+    policies: tuple[str, ...]
+    advantages: np.ndarray
+
+    @property
+    def regret(self) -> np.ndarray:
+        return self.advantages.max(axis=-1)
+
+
+class Evaluator:
+    """Each gate's first `monitors` monitors, against the rule, arms and `policies`."""
+
+    def __init__(
+        self, game: Game, first: Round, policies: Mapping[str, Policy], monitors: int | None
+    ) -> None:
+        self.game = game
+        calls = jax.eval_shape(
+            lambda s, x: self._pass(s, x, None, None).calls, first.state, first.batch[0]
+        )
+        self.gates: dict[tuple[str, int], tuple[int, dict[str, Policy]]] = {}
+        for name, made in calls.items():
+            for place, decision in made[0].decisions.items():
+                _, count, arms = decision.choice.probabilities.shape
+                fixed: Any = {f"always {arm}": lambda _, arm=arm: arm for arm in range(arms)}
+                own = {"hard-wired": lambda context: context.rule, **fixed, **policies}
+                self.gates[name, place] = min(count, monitors or count), own
+
+    def _pass(self, state: Any, x: Any, mask: Array | None, script: Any) -> Pass:
+        return self.game._training_pass(state, state.params, x, mask, script)
+
+    def empty(self) -> tuple[Sum, list[Sum]]:
+        sums = [Sum.zeros((count, len(own)), float) for count, own in self.gates.values()]
+        return Sum.zeros((), float), sums
+
+    def record(self, totals: tuple[Sum, list[Sum]], played: Round) -> tuple[Sum, list[Sum]]:
+        state, batch, mask = played
+        x, y = batch if mask is None else without_padding(batch, mask)
+        actual, sums = self._pass(state, x, mask, None), []
+        real = jnp.ones(len(jax.tree.leaves(x)[0]), bool) if mask is None else mask
+
+        def cost(forward: Pass, name: str, place: int, monitor: Array) -> Array:
+            prices = sum(call.decisions[place].price[:, monitor] for call in forward.calls[name])
+            return self.game.error(forward.outputs, y) + prices.reshape(len(real), -1).sum(axis=1)
+
+        for ((name, place), (count, own)), total in zip(self.gates.items(), totals[1], strict=True):
+
+            def advantage(
+                pair: Array, name: str = name, place: int = place, own: Any = own
+            ) -> Array:
+                def policy(context: Any) -> Array:
+                    return jnp.stack([jnp.asarray(p(context), jnp.int32) for p in own.values()])[
+                        pair[1]
+                    ]
+
+                cues = [Cue(override=Override(place, pair[0], policy))] * len(actual.calls[name])
+                other = self._pass(state, x, mask, {name: cues})
+                saved = cost(actual, name, place, pair[0]) - cost(other, name, place, pair[0])
+                return jnp.sum(jnp.where(real, saved, 0))
+
+            pairs = jnp.indices((count, len(own))).reshape(2, -1).T
+            sums.append(total.add(jax.lax.map(advantage, pairs).reshape(count, -1)))
+        return totals[0].add(jnp.sum(real)), sums
+
+    def regrets(self, totals: tuple[Sum, list[Sum]]) -> dict[str, list[MonitorRegret]]:
+        found: dict[str, list[MonitorRegret]] = {}
+        for ((name, _), (_, own)), total in zip(self.gates.items(), totals[1], strict=True):
+            advantages = np.asarray(total.value / totals[0].value)
+            found.setdefault(name, []).append(MonitorRegret(tuple(own), advantages))
+        return found
+
+
+def monitor_regret(
+    game: Game,
+    rounds: Iterable[Any],
+    *,
+    policies: Mapping[str, Policy] | None = None,
+    monitors: int | None = None,
+) -> dict[str, list[MonitorRegret]]:
+    """Exact regret in the error plus prices: {layer: [one result for each monitored gate]}.
+
+    The class is the hard-wired rule, each constant arm, and `policies`, {name: Context -> arm}.
+    One monitor deviates at a time, against the weights and random draws that each round had; later
+    gates respond. That costs a forward pass for each monitor and policy, so `monitors` can limit
+    it to each gate's first few. `rounds` is as for `hindsight_regret`.
+    """
+    if monitors is not None:
+        require_count("monitors", monitors)
+    evaluator = None
+    for arguments in rounds:
+        if evaluator is None:
+            evaluator = Evaluator(game, Round(*arguments), policies or {}, monitors)
+            totals, record = evaluator.empty(), jax.jit(evaluator.record)
+        totals = record(totals, Round(*arguments))
+    if evaluator is None or not evaluator.gates:
+        raise ValueError("monitor_regret needs at least one round of a game with a monitored gate.")
+    return evaluator.regrets(totals)

@@ -1,0 +1,35 @@
+"""Sleep Monitors: contextual bandits that decide who wakes. They know nothing of networks.
+
+Every built-in monitor maps `loss_range` onto [0, 1] and clips what falls outside it. A loss that
+is not a number counts as the worst.
+"""
+
+from deepgames.monitors.alone import over_seeds, play
+from deepgames.monitors.cover import online_cover
+from deepgames.monitors.exponential import exp3, exp4
+from deepgames.monitors.interface import Choice, Context, Monitor, sample
+from deepgames.monitors.learned import softmax_policy, square_cb
+from deepgames.monitors.linear import apple_tasting, epsilon_greedy, linucb
+from deepgames.monitors.warm_start import from_rule
+
+__all__ = [
+    "Choice",
+    "Context",
+    "Monitor",
+    "apple_tasting",
+    "epsilon_greedy",
+    "exp3",
+    "exp4",
+    "from_rule",
+    "linucb",
+    "online_cover",
+    "over_seeds",
+    "play",
+    "sample",
+    "softmax_policy",
+    "square_cb",
+]
+
+RULES = [
+    name for name in __all__ if name.islower() and name not in ("over_seeds", "play", "sample")
+]

@@ -1,0 +1,101 @@
+"""EXP3 and EXP4 (Auer, Cesa-Bianchi, Freund and Schapire 2002), in their forms for losses."""
+
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import optax
+from jax import Array
+
+from deepgames.monitors.interface import (
+    Choice,
+    Context,
+    Monitor,
+    require_share,
+    sample,
+    scaling,
+    times,
+)
+from deepgames.units.checks import require_positive
+
+Policy = Callable[[Context], Any]
+
+
+class WeightsState(NamedTuple):
+    estimates: Array  # each expert's importance-weighted total loss, less the smallest
+    rounds: Array
+    constant_advice: Array  # the identity, which also remembers the number of arms
+
+
+def _advice_of(policy: Policy, context: Context, identity: Array) -> Array:
+    advice = jnp.asarray(policy(context))
+    if advice.shape not in ((), identity.shape[:1]):
+        raise ValueError(
+            f"A policy gives an arm, or {len(identity)} probabilities, not shape {advice.shape}."
+        )
+    return advice.astype(identity.dtype) if advice.ndim else identity[advice.astype(int)]
+
+
+def _exponential(
+    policies: Sequence[Policy],
+    with_constants: bool,
+    learning_rate: float | None,
+    exploration: float,
+    loss_range: Sequence[float],
+) -> Monitor:
+    if learning_rate is not None:
+        require_positive("learning_rate", learning_rate)
+    require_share("exploration", exploration)
+    scaled = scaling(loss_range)
+
+    def init(arms: int, _: int) -> WeightsState:
+        experts = len(policies) + with_constants * arms
+        return WeightsState(jnp.zeros(experts), jnp.zeros((), jnp.int32), jnp.eye(arms))
+
+    def advice(state: WeightsState, context: Context) -> Array:
+        rows = [_advice_of(policy, context, state.constant_advice)[None] for policy in policies]
+        return jnp.concatenate(rows + [state.constant_advice] * with_constants)
+
+    def choose(state: WeightsState, context: Context, key: Array | None) -> Choice:
+        experts, arms = len(state.estimates), len(state.constant_advice)
+        anytime = jnp.sqrt(jnp.log(experts) / (arms * (state.rounds + 1.0)))
+        rate = anytime if learning_rate is None else learning_rate
+        trusted = times(jax.nn.softmax(-rate * state.estimates), advice(state, context))
+        return sample((1 - exploration) * trusted + exploration / arms, key, jnp.argmax(trusted))
+
+    def learn(state: WeightsState, context: Context, choice: Choice, loss: Array) -> WeightsState:
+        estimate = scaled(loss) / choice.probabilities[choice.arm]
+        estimates = state.estimates + estimate * advice(state, context)[:, choice.arm]
+        rounds = optax.safe_increment(state.rounds)
+        return WeightsState(estimates - jnp.min(estimates), rounds, state.constant_advice)
+
+    return Monitor(init, choose, learn)
+
+
+def exp3(
+    learning_rate: float | None = None,
+    exploration: float = 0.0,
+    loss_range: Sequence[float] = (0, 1),
+) -> Monitor:
+    """Exponential weights over the arms. It ignores the context.
+
+    The rate defaults to sqrt(ln K / (K t)). `exploration` mixes in the uniform distribution.
+    """
+    return _exponential((), True, learning_rate, exploration, loss_range)
+
+
+def exp4(
+    policies: Sequence[Policy] | None = None,
+    learning_rate: float | None = None,
+    exploration: float = 0.0,
+    loss_range: Sequence[float] = (0, 1),
+) -> Monitor:
+    """Exponential weights over N `policies`, each from a `Context` to an arm or to probabilities.
+
+    They default to the hard-wired rule and the constant arms, and the rate to sqrt(ln N / (K t)).
+    """
+    if policies is not None and not (len(policies) and all(map(callable, policies))):
+        raise ValueError(f"policies must be a list of one or more functions, but got {policies!r}.")
+    chosen = [lambda context: context.rule] if policies is None else list(policies)
+    return _exponential(chosen, policies is None, learning_rate, exploration, loss_range)
