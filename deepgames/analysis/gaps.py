@@ -9,8 +9,9 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
+from deepgames.analysis.compiling import is_brief, quick_jit
 from deepgames.analysis.linearised import can_factor, linearise, with_columns, write_rows
-from deepgames.analysis.solver import Bracket, Problem, solve
+from deepgames.analysis.solver import Bracket, Problem, check_effort, solve
 from deepgames.game.game import Batch, Error, Penalty, one_loss_an_example
 from deepgames.game.losses import Apply
 from deepgames.game.zannis import zanni_utilities
@@ -69,7 +70,7 @@ def _examples(data: Batch) -> int:
 def _chunks(data: Batch, size: int) -> Iterator[tuple[Batch, np.ndarray]]:
     """Chunks of one shape, with each example's share of the mean: 0 for repeats that fill up."""
     require_count("chunk", size)
-    total = _examples(data)
+    total, data = _examples(data), jax.device_get(data)
     size = -(-total // -(-total // size))
     for first in range(0, total, size):
         rows = np.arange(first, first + size)
@@ -85,12 +86,14 @@ def full_gradient(
     apply: Apply, error: Error, params: Any, data: Batch, *, chunk: int = 1000
 ) -> Any:
     """The gradient of the mean error over all of `data`, in one pass of `chunk` examples a time."""
-    gradient = jax.jit(jax.grad(functools.partial(_weighted_loss, apply, error)))
+    gradient = quick_jit(
+        jax.grad(functools.partial(_weighted_loss, apply, error)), brief=is_brief(data)
+    )
     total = jax.tree.map(lambda w: np.zeros(w.shape), params)
     with jax.default_matmul_precision("highest"):
         for batch, shares in _chunks(data, chunk):
             total = jax.tree.map(np.add, total, jax.device_get(gradient(params, batch, shares)))
-    return jax.tree.map(lambda g, w: jnp.asarray(g, w.dtype), total, params)
+    return jax.tree.map(lambda g, w: jax.device_put(np.asarray(g, w.dtype)), total, params)
 
 
 def chosen_units(units: Any, layers: Roster) -> dict[str, tuple[np.ndarray, bool]]:
@@ -132,10 +135,14 @@ def _record(
     advice = "Choose fewer units, or pass fewer examples."
     require_memory(f"A best response in layer {layer!r}", count * size_in_bytes(first), 3, advice)
     size = len(first[2])
-    found = jax.jit(
+    found = quick_jit(
         lambda: jax.tree.map(lambda v: jnp.zeros((count * size, *v.shape[1:]), v.dtype), first)
     )()
-    add = jax.jit(lambda found, at, *more: write_rows(found, rows(*more), at), donate_argnums=0)
+    add = quick_jit(
+        lambda found, at, *more: write_rows(found, rows(*more), at),
+        brief=is_brief(data),
+        donate_argnums=0,
+    )
     for index, (batch, shares) in enumerate(_chunks(data, chunk)):
         found = add(found, index * size, params, batch, shares)
     return found
@@ -162,24 +169,28 @@ def nash_gap(
     `apply` must treat examples apart, as a model in evaluation mode does. A bracket is closed when
     its ends agree to the relative `tolerance`, or to rounding. It is NaN outside the set.
     """
+    check_effort(iterations, tolerance)
     layers = roster(params, layout=layout)
     sets, penalties = sets_by_layer(within, layers), by_layer(penalty, layers, "penalty")
-    weights, gaps = layers.split(params), {}
-    for name, (indices, together) in chosen_units(units, layers).items():
+    chosen, gaps = chosen_units(units, layers), {}
+
+    def standing(params: Any, name: str) -> tuple[Array, ...]:
+        w, charge = layers.split(params)[name], penalties[name]
+        paid = jnp.zeros_like(w[0]) if charge is None else jax.vmap(charge, 1)(w)
+        return w, paid, _reach(w, radii, name), _outside(sets[name], w)
+
+    now = jax.device_get(quick_jit(lambda p: {name: standing(p, name) for name in chosen})(params))
+    for name, (indices, together) in chosen.items():
         with jax.default_matmul_precision("highest"):
             examples, y, shares = _record(apply, params, layers, name, indices, data, chunk)
-        own, outside = weights[name][:, indices], _outside(sets[name], weights[name])[indices]
-        paid = jnp.zeros(len(indices))
-        paid = paid if penalties[name] is None else jax.vmap(penalties[name], 1)(own)
+        own, paid, reach, outside = (values[..., indices] for values in now[name])
         if together:
             paid, outside = paid.sum(keepdims=True), outside.any(keepdims=True)
-        shares = jnp.tile(shares.astype(own.dtype), (1, len(paid)))
-        problem = Problem(
-            examples, y, shares, paid, own, _reach(weights[name], radii, name)[indices]
-        )
+        shares = np.tile(np.asarray(shares, own.dtype), (1, len(paid)))
+        problem = Problem(examples, y, *jax.device_put((shares, paid, own, reach)))
         found = solve(
             problem,
-            jnp.asarray(indices),
+            indices,
             error,
             sets[name],
             penalties[name],
@@ -188,11 +199,11 @@ def nash_gap(
             tolerance=tolerance,
         )
         del examples, problem  # before the next layer's are allocated
-        gaps[name] = found._replace(
-            lower=jnp.where(outside, jnp.nan, jnp.maximum(found.lower, 0)),
-            upper=jnp.where(outside, jnp.nan, found.upper),
-            closed=found.closed & ~outside,
-        )
+        found = jax.device_get(found)
+        lower = np.where(outside, np.nan, np.maximum(found.lower, 0))
+        upper = np.where(outside, np.nan, found.upper)
+        figures = indices, lower, upper, found.closed & ~outside, found.weights
+        gaps[name] = Bracket(*jax.device_put(figures))
     return gaps
 
 
@@ -211,18 +222,22 @@ def true_gain(
     It can be negative. It costs a pass over the data for each response.
     """
     layers = roster(params, layout=layout)
-    loss = jax.jit(functools.partial(_weighted_loss, apply, error))
+    loss = quick_jit(functools.partial(_weighted_loss, apply, error), brief=is_brief(data))
     tried = [params]
-    for name, found in responses.items():
+    for name, found in jax.device_get(dict(responses)).items():
         for group in np.split(np.arange(len(found.units)), len(found.lower)):
             tried.append((name, found.units[group], found.weights[:, group]))
-    play = jax.jit(functools.partial(with_columns, layers), static_argnums=1)
+    play = quick_jit(functools.partial(with_columns, layers), static_argnums=1)
     chunks, totals = jax.device_put(list(_chunks(data, chunk))), []
     for index, choice in enumerate(tried):
         weights = play(params, *choice) if index else params
-        totals.append(np.sum(jax.device_get([loss(weights, *c) for c in chunks]), dtype=np.float64))
+        with jax.default_matmul_precision("highest"):
+            parts = jax.device_get([loss(weights, *c) for c in chunks])
+        totals.append(np.sum(parts, dtype=np.float64))
     falls = iter(totals[0] - np.array(totals[1:]))
-    return {n: jnp.array([next(falls) for _ in range(len(r.lower))]) for n, r in responses.items()}
+    return {
+        n: jax.device_put(np.fromiter(falls, float, len(r.lower))) for n, r in responses.items()
+    }
 
 
 def zanni_gap(frozen: Frozen) -> dict[str, Array]:

@@ -1,5 +1,6 @@
 """How the gates of a model's `Layer`s behave on some data, in evaluation mode."""
 
+import functools
 import itertools
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
@@ -10,7 +11,9 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
+from deepgames.analysis.compiling import is_brief, quick_jit
 from deepgames.network.passes import Calls, awake_shares, run_pass
+from deepgames.units.checks import require_count
 from deepgames.units.layout import Layout, roster
 
 
@@ -23,9 +26,10 @@ def _mean_by_unit(
     layout: Any,
 ) -> dict[str, np.ndarray]:
     """{layer: [cases, units]}."""
-    layers = roster(params, layout=layout)
+    require_count("chunk", chunk)
+    layers, x = roster(params, layout=layout), np.asarray(x)
 
-    @jax.jit
+    @functools.partial(quick_jit, brief=is_brief(x))
     def totals(variables: Any, x: Any) -> dict[str, Array]:
         calls = flags(variables, x)
         shares = {n: awake_shares(calls[n], layers[n].units) for n in layers if n in calls}

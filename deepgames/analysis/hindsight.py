@@ -9,10 +9,12 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
+from deepgames.analysis.compiling import quick_jit
 from deepgames.analysis.gaps import chosen_units
 from deepgames.analysis.linearised import can_factor, linearise, write_rows
-from deepgames.analysis.solver import Bracket, Problem, solve
+from deepgames.analysis.solver import Bracket, Problem, check_effort, solve
 from deepgames.game.game import Batch, Game, GameState, without_padding
+from deepgames.units.checks import require_count
 from deepgames.units.layout import by_layer
 from deepgames.units.memory import readable, size_in_bytes
 from deepgames.units.sums import inner
@@ -112,11 +114,11 @@ class Recording:
         self, tape: Tape, params: Any, iterations: int, tolerance: float
     ) -> dict[str, Bracket]:
         """The search starts from `params`. It empties `tape` as it goes, to free its memory."""
-        found = {}
+        found, weights = {}, jax.device_get(quick_jit(self.layers.split)(params))
         for name, (units, together) in self.chosen.items():
             (examples, y, shares), (rounds, paid, reach) = tape.rows.pop(name), tape.totals[name]
             rounds = np.maximum(rounds, 1).astype(shares.dtype)
-            start = np.asarray(self.layers.split(params)[name])[:, units]
+            start = weights[name][:, units]
             found[name] = solve(
                 Problem(
                     examples,
@@ -153,12 +155,15 @@ def hindsight_regret(
     has at most `examples` rows in all. `units` is as for `nash_gap`. A recording that would pass
     `budget_mb` is refused before a second round is asked for.
     """
+    require_count("examples", examples)
+    check_effort(iterations, tolerance)
     upcoming = (Round(*arguments) for arguments in rounds)
     if (first := next(upcoming, None)) is None:
         raise ValueError("There are no rounds to measure.")
     recording = Recording(game, first, units, examples)
     recording.require_budget(budget_mb)
-    record, tape, seen = jax.jit(recording.record, donate_argnums=0), recording.empty(), 0
+    record = quick_jit(recording.record, brief=False, donate_argnums=0)
+    tape, seen = quick_jit(recording.empty)(), 0
     for played in itertools.chain([first], upcoming):
         if (seen := seen + len(jax.tree.leaves(played.batch)[0])) > examples:
             raise ValueError(f"The rounds have more than the {examples:,} examples announced.")

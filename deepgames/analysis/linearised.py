@@ -10,6 +10,7 @@ import numpy as np
 from jax import Array
 from jax.flatten_util import ravel_pytree
 
+from deepgames.analysis.compiling import quick_jit
 from deepgames.units.layout import Matrix, Roster
 
 Forward = Callable[[Any], Any]  # params -> outputs, on one batch
@@ -67,7 +68,7 @@ def with_columns(layers: Roster, params: Any, layer: str, units: Any, columns: M
     return layers.join(weights | {layer: weights[layer].at[:, units].set(columns)})
 
 
-def _factor(forward: Forward, params: Any, layers: Roster, layer: str, units: Array) -> Any:
+def _factor(forward: Forward, params: Any, layers: Roster, layer: str, units: Any) -> Any:
     """None unless the layer is one call of an `nn.Dense` on a batch of vectors."""
 
     def nudged(nudge: Array) -> tuple[Array, list[Array]]:
@@ -97,12 +98,17 @@ def _factor(forward: Forward, params: Any, layers: Roster, layer: str, units: Ar
 
 
 def can_factor(forward: Forward, params: Any, layers: Roster, layer: str) -> bool:
-    """Tried against a plain JVP, which shows up tied weights, dropped edges and mixed examples."""
-    own, units = layers.split(params)[layer], jnp.arange(layers[layer].units)
-    direction = jnp.asarray(np.random.default_rng(0).normal(size=own.shape), own.dtype)
+    """Tried against a plain JVP, which shows up tied weights, dropped edges and mixed examples.
 
-    @jax.jit
-    def agrees(params: Any) -> Any:
+    The weights are random, since zero weights or dead units downstream would hide all of those.
+    """
+    rng, units = np.random.default_rng(0), np.arange(layers[layer].units)
+
+    def random(like: Any) -> np.ndarray:
+        fan_in = np.prod(np.shape(like)[:-1])
+        return np.asarray(rng.normal(size=np.shape(like)) / np.sqrt(fan_in), like.dtype)
+
+    def agrees(params: Any, direction: Matrix) -> Any:
         if (slopes := _factor(forward, params, layers, layer, units)) is None:
             return False
 
@@ -111,10 +117,11 @@ def can_factor(forward: Forward, params: Any, layers: Roster, layer: str) -> boo
 
         truth = jax.jvp(outputs, (layers.split(params)[layer],), (direction,))[1]
         claim = slopes.effect(slopes.signal(direction)).sum(axis=-1)
-        return jnp.max(jnp.abs(truth - claim)) <= 1e-4 * jnp.max(jnp.abs(truth))
+        return jnp.max(jnp.abs(truth - claim)) < 1e-4 * jnp.max(jnp.abs(truth))
 
     with jax.default_matmul_precision("highest"):
-        return bool(agrees(params))
+        own = jax.eval_shape(layers.split, params)[layer]
+        return bool(quick_jit(agrees)(jax.tree.map(random, params), random(own)))
 
 
 def linearise(

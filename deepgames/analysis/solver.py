@@ -12,8 +12,10 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
+from deepgames.analysis.compiling import quick_jit
 from deepgames.analysis.linearised import Linearised, flat_outputs, shaped_outputs
 from deepgames.game.game import Error, Penalty
+from deepgames.units.checks import require_count, require_positive
 from deepgames.units.layout import Matrix
 from deepgames.units.ledger import ByIdentity, support_by_unit
 from deepgames.units.sets import ActionSet, norm
@@ -62,9 +64,14 @@ def _closed(lower: Array, upper: Array, tolerance: float, floor: Array) -> Array
     return upper - lower <= tolerance * jnp.abs(lower) + floor
 
 
+def check_effort(iterations: int, tolerance: float) -> None:
+    require_count("iterations", iterations)
+    require_positive("tolerance", tolerance)
+
+
 def solve(
     problem: Problem,
-    units: Array,
+    units: Any,
     error: Error,
     within: ActionSet | None,
     penalty: Penalty | None,
@@ -75,10 +82,14 @@ def solve(
 ) -> Bracket:
     """`together` makes the units one player, whose set is the product of theirs."""
     rules = ByIdentity(error), ByIdentity(within), ByIdentity(penalty)
-    return Bracket(units, *_solve(rules, together, iterations, tolerance, problem))
+    return Bracket(units, *_compiled()(rules, together, iterations, tolerance, problem))
 
 
-@functools.partial(jax.jit, static_argnames="together")
+@functools.cache
+def _compiled() -> Any:
+    return quick_jit(_solve, brief=False, static_argnames="together")
+
+
 def _solve(
     rules: tuple[ByIdentity, ...],
     together: bool,
@@ -148,7 +159,7 @@ def _solve(
             smoothing=jnp.where(sharpen, s.smoothing / 2, s.smoothing),
             best=jnp.where(-true_cost > s.lower, w, s.best),
             lower=jnp.fmax(s.lower, -true_cost),
-            upper=jnp.fmin(s.upper, gap - cost),
+            upper=jnp.fmin(s.upper, jnp.where(jnp.isfinite(cost), gap - cost, jnp.inf)),
             turn=s.turn + 1,
         )
 

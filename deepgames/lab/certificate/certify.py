@@ -1,15 +1,17 @@
 """Certifying a run folder."""
 
 from collections.abc import Mapping, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import Any
 
 import jax
 import numpy as np
 
+from deepgames.analysis.compiling import quick_jit
 from deepgames.game.game import GameState
 from deepgames.lab.certificate import measures
-from deepgames.lab.certificate.rerun import check_recording, rerun
+from deepgames.lab.certificate.rerun import check_recording, plan_recording, rerun
 from deepgames.lab.certificate.sentences import health_warnings, sentences
 from deepgames.lab.checkpoints import restore_checkpoint
 from deepgames.lab.engine import Engine
@@ -32,6 +34,11 @@ def _same_weights(a: GameState, b: GameState) -> bool:
     return jax.tree.all(jax.tree.map(np.array_equal, a.params, b.params))
 
 
+def _gaps(experiment: Experiment, state: GameState, x64: bool) -> dict[str, Any]:
+    with jax.enable_x64(x64), blame("certify.nash"):  # JAX's settings are a thread's own
+        return measures.gaps_at(experiment, state)
+
+
 def certify(
     folder: str | Path,
     overrides: Mapping[str, Any] | None = None,
@@ -48,14 +55,19 @@ def certify(
     at_round = experiment.config.certify.at_round or played
     if at_round > played:
         raise BadInput(f"certify.at_round: the run has only {played:,} rounds.")
-    engine, regret = Engine(experiment), jax.jit(waking_regret)(state)
+    engine, regret = Engine(experiment), quick_jit(waking_regret)(state)
     check_recording(experiment, with_hindsight=False)
-    replayed = rerun(engine, at_round, regret.__getitem__)
-    repeats = _same_weights(replayed.final, state) if at_round == played else None
-    state = state if at_round == played else replayed.final
-    found = measures.regrets(experiment, replayed) | measures.gate_movement(experiment, replayed)
-    with blame("certify.nash"):
-        found = plain(found | measures.gaps_at(experiment, state))
+    recording = plan_recording(experiment, state, at_round, regret.__getitem__)
+    # The replay spends most of its time on one core, so the stored weights' gaps go beside it.
+    with ThreadPoolExecutor(1) as beside:
+        x64 = jax.enable_x64.value
+        gaps = beside.submit(_gaps, experiment, state, x64) if at_round == played else None
+        replayed = rerun(engine, at_round, recording)
+        repeats = _same_weights(replayed.final, state) if gaps else None
+        if gaps is None:
+            state, gaps = replayed.final, beside.submit(_gaps, experiment, replayed.final, x64)
+        found = measures.regrets(experiment, replayed)
+        found = plain(found | measures.gate_movement(experiment, replayed) | gaps.result())
     score = engine.evaluate(state, "train")
     fit = score.error if experiment.task.is_classification else score.loss
     warnings = health_warnings(found["gates"], fit, _constant_predictor(experiment))

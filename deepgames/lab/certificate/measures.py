@@ -7,6 +7,7 @@ import jax
 import numpy as np
 
 from deepgames.analysis import gaps
+from deepgames.analysis.compiling import quick_jit
 from deepgames.analysis.drift import switching_regret, window_regret
 from deepgames.analysis.equilibrium import equilibrium
 from deepgames.analysis.gating import gate_switches, wake_shares
@@ -63,11 +64,11 @@ def _brackets(
 def regrets(experiment: Experiment, run: Rerun) -> dict[str, Any]:
     """Measures of the whole play, each per waking round."""
     options, state = experiment.config.certify, (run.ledgers[-1], run.tracked)
-    external, epsilon = jax.jit(lambda s: (waking_regret(s), equilibrium(s)))(state)
+    external, epsilon = quick_jit(lambda s: (waking_regret(s), equilibrium(s)))(state)
     iterations = options.iterations or default_iterations(run.ends[-1] * experiment.batch_size)
     solved = run.recording.regret(run.tape, run.final.params, iterations, options.tolerance)
     switching = switching_regret(run.ledgers, options.switches)
-    linear = jax.jit(linear_regret)(state) if run.tracked[0].moments else {}
+    linear = quick_jit(linear_regret)(state) if run.tracked[0].moments else {}
     found = {
         "external_regret": _measure("PS-Grad", FIXED, "exact", _by_layer(external)),
         "hindsight_regret": _measure(
@@ -104,7 +105,9 @@ def regrets(experiment: Experiment, run: Rerun) -> dict[str, Any]:
         )
     if options.maps:
         against = ", ".join(options.maps)
-        found["map_regret"] = _measure("PS-Grad", against, "exact", _by_layer(map_regret(state)))
+        found["map_regret"] = _measure(
+            "PS-Grad", against, "exact", _by_layer(quick_jit(map_regret)(state))
+        )
     return found
 
 
@@ -121,10 +124,12 @@ def gaps_at(experiment: Experiment, state: GameState) -> dict[str, Any]:
 
     problem = apply, game.error, params, data
     everyone = {name: np.ones(layer.units, bool) for name, layer in layers.items()}
-    grads = game._penalise(gaps.full_gradient(*problem), state, everyone)
-    kkt = jax.jit(lambda g, w: gaps.kkt_gap(g, w, sets, radii=radii, layout=game.layout))(
-        grads, params
-    )
+
+    def kkt_gaps(grads: Any, state: GameState) -> Any:
+        grads = game._penalise(grads, state, everyone)
+        return gaps.kkt_gap(grads, state.params, sets, radii=radii, layout=game.layout)
+
+    kkt = quick_jit(kkt_gaps)(gaps.full_gradient(*problem), state)
     triples, choice = len(data[0]) * experiment.task.outputs, options.nash
     if choice is None:
         choice = {}
@@ -173,7 +178,7 @@ def gate_movement(experiment: Experiment, run: Rerun) -> dict[str, Any]:
     x = experiment.data.x[np.random.RandomState(0).permutation(rows)[:GATE_SAMPLE]]
     switches = gate_switches(model, run.variables, x, layout=experiment.game.layout)
 
-    @jax.jit
+    @quick_jit
     def zannis(moved_at: dict[str, Any], params: Any, x: Any) -> Any:
         others = {name: tree for name, tree in moved_at.items() if name != "params"}
         frozen = freeze(model, moved_at["params"], x, collections=others)

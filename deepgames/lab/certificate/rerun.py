@@ -9,6 +9,7 @@ import jax
 import numpy as np
 import optax
 
+from deepgames.analysis.compiling import quick_jit
 from deepgames.analysis.hindsight import Recording, Round, Tape
 from deepgames.analysis.monitor_regret import Evaluator, MonitorRegret
 from deepgames.game.game import GameState
@@ -86,7 +87,7 @@ def check_recording(experiment: Experiment, with_hindsight: bool = True) -> None
     _trackers(experiment, params)
     resolve_units(options.nash, layers, "certify.nash", any_order)
     if with_hindsight and options.hindsight is not None:
-        state = jax.jit(lambda: experiment.start(experiment.game, 0))()
+        state = quick_jit(lambda: experiment.start(experiment.game, 0))()
         plan_recording(experiment, state, experiment.rounds, any_order)
 
 
@@ -102,11 +103,10 @@ class Rerun:
     monitors: dict[str, list[MonitorRegret]]
 
 
-def rerun(engine: Engine, rounds: int, ranking: Callable[[str], Any]) -> Rerun:
+def rerun(engine: Engine, rounds: int, recording: Recording) -> Rerun:
     """Rounds go through the run's own compiled step, so on the same machine every bit repeats."""
     experiment, game = engine.experiment, engine.experiment.game
     state = engine.start()
-    recording = plan_recording(experiment, state, rounds, ranking)
     trackers, options = _trackers(experiment, state.params), experiment.config.certify
     with blame("certify.policies"):
         policies = {name: experiment.catalogue.find("map", name) for name in options.policies}
@@ -126,7 +126,7 @@ def rerun(engine: Engine, rounds: int, ranking: Callable[[str], Any]) -> Rerun:
 
     even = np.linspace(0, rounds, experiment.config.certify.windows + 1).round().astype(int)
     ends = sorted({*even.tolist(), *(r for r in experiment.config.data.drift or () if r < rounds)})
-    notes = jax.jit(lambda params: (trackers.init(params), recording.empty(), evaluator.empty()))(
+    notes = quick_jit(lambda params: (trackers.init(params), recording.empty(), evaluator.empty()))(
         state.params
     )
     ledgers, variables = [], []

@@ -1,0 +1,32 @@
+"""Compiling a measure's programs, most of which take longer to compile than to run."""
+
+import functools
+from collections.abc import Callable
+from typing import Any
+
+import jax
+
+BRIEF_DATA = 500_000  # a pass over at most this many numbers is not worth optimising
+
+
+@functools.cache
+def _options(brief: bool) -> dict[str, Any]:
+    """XLA's older CPU emitters compile several times faster. An XLA may not know these names."""
+    if jax.default_backend() != "cpu":
+        return {}
+    options: dict[str, Any] = {"xla_cpu_use_fusion_emitters": False}
+    options |= {"xla_backend_optimization_level": 0} if brief else {}
+    try:
+        jax.jit(lambda: 0).lower().compile(options)
+    except jax.errors.JaxRuntimeError:
+        return {}
+    return options
+
+
+def is_brief(data: Any) -> bool:
+    return sum(values.size for values in jax.tree.leaves(data)) <= BRIEF_DATA
+
+
+def quick_jit(function: Callable[..., Any], *, brief: bool = True, **more: Any) -> Any:
+    """`jax.jit` for an outermost call. If `brief`, the machine code is left unoptimised."""
+    return jax.jit(function, compiler_options=_options(brief), **more)
