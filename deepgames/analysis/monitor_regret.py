@@ -11,6 +11,7 @@ from jax import Array
 from deepgames.analysis.hindsight import Round
 from deepgames.game.game import Game, without_padding
 from deepgames.monitors.exponential import Policy
+from deepgames.monitors.interface import Context, require_arm
 from deepgames.network.layer import Cue, Override
 from deepgames.network.passes import Pass
 from deepgames.units.checks import require_count
@@ -28,6 +29,17 @@ class MonitorRegret(NamedTuple):
         return self.advantages.max(axis=-1)
 
 
+def _checked(name: str, policy: Policy, arms: int) -> Policy:
+    def checked(context: Context) -> Any:
+        arm = policy(context)
+        if shape := np.shape(arm):
+            raise ValueError(f"The policy {name!r} must give one arm, but gave shape {shape}.")
+        require_arm(f"The policy {name!r}", arm, arms)
+        return arm
+
+    return checked
+
+
 class Evaluator:
     """Each gate's first `monitors` monitors, against the rule, arms and `policies`."""
 
@@ -43,7 +55,10 @@ class Evaluator:
             for place, decision in made[0].decisions.items():
                 _, count, arms = decision.choice.probabilities.shape
                 fixed: Any = {f"always {arm}": lambda _, arm=arm: arm for arm in range(arms)}
-                own = {"hard-wired": lambda context: context.rule, **fixed, **policies}
+                own = {"hard-wired": lambda context: context.rule, **fixed}
+                for taken in own.keys() & policies.keys():
+                    raise ValueError(f"The policy name {taken!r} is taken. Choose another.")
+                own |= {n: _checked(n, policy, arms) for n, policy in policies.items()}
                 self.gates[name, place] = min(count, monitors or count), own
 
     def _pass(self, state: Any, x: Any, mask: Array | None, script: Any) -> Pass:
@@ -69,9 +84,8 @@ class Evaluator:
                 pair: Array, name: str = name, place: int = place, own: Any = own
             ) -> Array:
                 def policy(context: Any) -> Array:
-                    return jnp.stack([jnp.asarray(p(context), jnp.int32) for p in own.values()])[
-                        pair[1]
-                    ]
+                    arms = [jnp.asarray(each(context), jnp.int32) for each in own.values()]
+                    return jnp.stack(arms)[pair[1]]
 
                 cues = [Cue(override=Override(place, pair[0], policy))] * len(actual.calls[name])
                 other = self._pass(state, x, mask, {name: cues})

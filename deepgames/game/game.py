@@ -12,6 +12,7 @@ from jax import Array
 
 from deepgames.game.monitoring import choices, teach_monitors
 from deepgames.game.rules import agreed_sets, any_whole, check_early, only_layer
+from deepgames.network.layer import MONITORS
 from deepgames.network.passes import (
     Pass,
     Script,
@@ -178,7 +179,7 @@ class Game:
             _check_pretrained(params, fresh)
         params = fresh if params is None else params
         params = start_within(params, self._sets(params), layout=self.layout)
-        carried = {name: tree for name, tree in variables.items() if not _is_sown(tree)}
+        carried = {n: tree for n, tree in variables.items() if n == MONITORS or not _is_sown(tree)}
         return GameState(
             params=params,
             collections=carried | dict(collections or {}),

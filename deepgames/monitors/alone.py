@@ -6,7 +6,7 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
-from deepgames.monitors.interface import Choice, Context, Monitor, start
+from deepgames.monitors.interface import Choice, Context, Monitor, by_arm, start
 
 
 class History(NamedTuple):
@@ -17,7 +17,7 @@ class History(NamedTuple):
 
     def advantages(self, policies: Array) -> Array:
         """How much less each policy would have lost a round; `policies[p, t]` is p's arm."""
-        theirs = self.outcomes[jnp.arange(len(self.outcomes)), jnp.asarray(policies)]
+        theirs = jax.vmap(by_arm, (0, -1), -1)(self.outcomes, jnp.asarray(policies, int))
         return jnp.mean(self.losses - theirs, axis=-1)
 
 
@@ -42,10 +42,8 @@ def play(
     def one_round(state: Any, seen: tuple[Context, Array, Array]) -> Any:
         context, losses, key = seen
         choice = monitor.choose(state, context, key)
-        return monitor.learn(state, context, choice, losses[choice.arm]), (
-            choice,
-            losses[choice.arm],
-        )
+        loss = by_arm(losses, choice.arm)
+        return monitor.learn(state, context, choice, loss), (choice, loss)
 
     rounds = Context(features, rules), outcomes, jax.random.split(key, len(features))
     first = start(monitor, outcomes.shape[1], features.shape[1])

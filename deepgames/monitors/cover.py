@@ -22,17 +22,21 @@ class CoverState(NamedTuple):
 def online_cover(
     size: int = 4,
     exploration: float = 0.05,
+    diversity: float = 0.1,
     ridge: float = 1.0,
     loss_range: Sequence[float] = (0, 1),
 ) -> Monitor:
     """Follow one of `size` policies at random, giving each arm a probability of at least μ.
 
     μ = exploration min(1/K, 1/sqrt(K t)). Each policy is a cost-sensitive oracle (ridge regression
-    of the arms' costs). Its cost for an arm is the doubly robust estimate of the loss, less μ over
-    the probability that the policies before it give that arm. The first is the greedy policy.
+    of the arms' costs). Its cost for an arm is the doubly robust estimate of the loss, less
+    `diversity` μ over the probability that the policies before it give that arm. The first is the
+    greedy policy. Arms whose scaled loss is within `diversity` of the best are never given up, so
+    at 1 it explores for ever.
     """
     require_count("size", size)
     require("exploration", exploration, lambda share: 0 < share <= 1, "above 0 and at most 1")
+    require_positive("diversity", diversity)
     require_positive("ridge", ridge)
     scaled = scaling(loss_range)
 
@@ -60,7 +64,7 @@ def online_cover(
         guess = jnp.clip(state.losses.predict(x), 0, 1)
         estimates = guess.at[arm].add((scaled(loss) - guess[arm]) / choice.probabilities[arm])
         earlier = (jnp.cumsum(votes, axis=0) - votes) / jnp.maximum(jnp.arange(size), 1)[:, None]
-        bonus = (floor / smoothed(earlier, floor)).at[0].set(0)
+        bonus = (diversity * floor / smoothed(earlier, floor)).at[0].set(0)
         return CoverState(
             state.oracles.learn(x, estimates - bonus),
             state.losses.learn_arm(arm, x, scaled(loss)),

@@ -12,6 +12,8 @@ from deepgames.monitors.interface import (
     Choice,
     Context,
     Monitor,
+    by_arm,
+    require_arm,
     require_share,
     sample,
     scaling,
@@ -29,12 +31,15 @@ class WeightsState(NamedTuple):
 
 
 def _advice_of(policy: Policy, context: Context, identity: Array) -> Array:
-    advice = jnp.asarray(policy(context))
+    advice = jnp.asarray(given := policy(context))
     if advice.shape not in ((), identity.shape[:1]):
         raise ValueError(
             f"A policy gives an arm, or {len(identity)} probabilities, not shape {advice.shape}."
         )
-    return advice.astype(identity.dtype) if advice.ndim else identity[advice.astype(int)]
+    if advice.ndim:
+        return advice.astype(identity.dtype)
+    require_arm("A policy", given, len(identity))
+    return by_arm(identity, advice.astype(int))
 
 
 def _exponential(
@@ -95,7 +100,8 @@ def exp4(
 
     They default to the hard-wired rule and the constant arms, and the rate to sqrt(ln N / (K t)).
     """
-    if policies is not None and not (len(policies) and all(map(callable, policies))):
+    is_list = isinstance(policies, Sequence) and len(policies) and all(map(callable, policies))
+    if policies is not None and not is_list:
         raise ValueError(f"policies must be a list of one or more functions, but got {policies!r}.")
     chosen = [lambda context: context.rule] if policies is None else list(policies)
     return _exponential(chosen, policies is None, learning_rate, exploration, loss_range)

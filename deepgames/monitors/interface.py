@@ -8,7 +8,9 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from deepgames.units.checks import require, require_count
+from deepgames.units.checks import is_traced, require, require_count
+
+LARGEST_FEATURE = 1e9  # its fourth power, a squared gradient, is still finite in float32
 
 
 class Context(NamedTuple):
@@ -76,7 +78,20 @@ def require_share(name: str, value: Any) -> None:
 
 
 def with_bias(context: Context) -> Array:
-    return jnp.append(context.features.astype(float), 1.0)
+    """One infinite or missing feature would otherwise turn a model into NaN for good."""
+    features = jnp.nan_to_num(context.features.astype(float))
+    return jnp.append(jnp.clip(features, -LARGEST_FEATURE, LARGEST_FEATURE), 1.0)
+
+
+def by_arm(table: Array, arm: Array) -> Array:
+    """`table[arm]`, but NaN for an arm that does not exist, where JAX would take another."""
+    return table.at[arm].get(mode="fill", fill_value=np.nan, wrap_negative_indices=False)
+
+
+def require_arm(name: str, arm: Any, arms: int) -> None:
+    """Only a constant can be checked; one that depends on the context is left to `by_arm`."""
+    if not is_traced(arm) and not 0 <= np.asarray(arm) < arms:
+        raise ValueError(f"{name} gives arm {arm}, but the arms are 0 to {arms - 1}.")
 
 
 def times(a: Array, b: Array) -> Array:

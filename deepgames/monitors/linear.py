@@ -21,7 +21,7 @@ from deepgames.monitors.ridge import Ridge
 from deepgames.units.checks import require, require_positive
 
 
-def _by_arm(choose: Any, ridge: float, loss_range: Sequence[float]) -> Monitor:
+def _with_ridges(choose: Any, ridge: float, loss_range: Sequence[float]) -> Monitor:
     require_positive("ridge", ridge)
     scaled = scaling(loss_range)
 
@@ -49,11 +49,15 @@ def epsilon_greedy(
         mixed = (1 - epsilon) * _evenly_among_best(rewards) + epsilon / len(rewards)
         return sample(mixed, key, jnp.argmax(rewards))
 
-    return _by_arm(choose, ridge, loss_range)
+    return _with_ridges(choose, ridge, loss_range)
 
 
-def linucb(width: float = 0.3, ridge: float = 1.0, loss_range: Sequence[float] = (0, 1)) -> Monitor:
-    """LinUCB (Li et al. 2010): the arm whose reward plus `width` uncertainties is largest."""
+def linucb(width: float = 1.0, ridge: float = 1.0, loss_range: Sequence[float] = (0, 1)) -> Monitor:
+    """LinUCB (Li et al. 2010): the arm whose reward plus `width` uncertainties is largest.
+
+    Rewards are fitted from a start of 0. So below a width of sqrt(ridge) an untried arm can look
+    worse than a tried one for ever; that is safe only where wrong arms earn next to nothing.
+    """
     require("width", width, lambda value: 0 <= value < np.inf, "finite, and 0 or more")
 
     def choose(state: Ridge, context: Context, key: Array | None) -> Choice:
@@ -61,7 +65,7 @@ def linucb(width: float = 0.3, ridge: float = 1.0, loss_range: Sequence[float] =
         hopes = state.predict(x) + width * state.uncertainty(x)
         return sample(_evenly_among_best(hopes), key, jnp.argmax(state.predict(x)))
 
-    return _by_arm(choose, ridge, loss_range)
+    return _with_ridges(choose, ridge, loss_range)
 
 
 def apple_tasting(
@@ -78,8 +82,9 @@ def apple_tasting(
     """
     require_positive("width", width)
     require_positive("ridge", ridge)
-    require("sleep_loss", sleep_loss, np.isfinite, "a finite number")
     scaled = scaling(loss_range)
+    inside = f"inside loss_range, {tuple(loss_range)}"
+    require("sleep_loss", sleep_loss, lambda loss: loss_range[0] <= loss <= loss_range[1], inside)
 
     def init(arms: int, features: int) -> Ridge:
         if arms != 2:

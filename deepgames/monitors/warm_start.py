@@ -27,10 +27,8 @@ def from_rule(monitor: Monitor, examples: int) -> Monitor:
 
     def choose(state: HandoverState, context: Context, key: Array | None) -> Choice:
         own_key, key = (None, None) if key is None else jax.random.split(key)
-        own, trust = (
-            monitor.choose(state.monitor, context, own_key),
-            jnp.minimum(state.examples / examples, 1),
-        )
+        own = monitor.choose(state.monitor, context, own_key)
+        trust = jnp.minimum(state.examples.astype(float) / float(examples), 1)
         rule = jax.nn.one_hot(context.rule, len(own.probabilities))
         greedy = jnp.where(trust < 0.5, context.rule, own.arm)
         return sample((1 - trust) * rule + trust * own.probabilities, key, greedy)

@@ -14,7 +14,7 @@ import numpy as np
 from flax import struct
 from jax import Array
 
-from deepgames.monitors.interface import Choice, Context, Monitor, require_monitor, start
+from deepgames.monitors.interface import Choice, Context, Monitor, by_arm, require_monitor, start
 from deepgames.network.gates.pools import Maxout
 from deepgames.network.zanni import Gate, Move
 from deepgames.units.checks import require, require_count, unknown
@@ -54,7 +54,7 @@ class Monitored(Gate):
     def __post_init__(self) -> None:
         require_monitor(self.monitor)
         require("price", self.price, lambda price: 0 <= price < np.inf, "finite, and 0 or more")
-        if not callable(self.context) and self.context not in CONTEXTS:
+        if not callable(self.context) and self.context not in list(CONTEXTS):
             raise ValueError(unknown("context", self.context, CONTEXTS))
         if self.feedback not in ("pred", "grad"):
             raise ValueError(unknown("feedback", self.feedback, ["pred", "grad"]))
@@ -96,7 +96,7 @@ class Monitored(Gate):
         return jax.vmap(jax.vmap(self.monitor.choose), (None, 0, 0))(monitors.states, context, keys)
 
     def carry_out(self, context: Context, choice: Choice, z: Array) -> tuple[Move, Decision]:
-        woken = jnp.asarray(self.arms(z.shape[-1]), z.dtype)[choice.arm]
+        woken = by_arm(jnp.asarray(self.arms(z.shape[-1]), z.dtype), choice.arm)
         decision = Decision(context, choice, self.price * jnp.sum(woken, axis=-1), self)
         if not self.merges:
             return Move(woken.reshape(z.shape)), decision
@@ -169,6 +169,8 @@ def wake_subset(
     feedback: str = "pred",
 ) -> Gate:
     """Setting 2: one monitor wakes one of `subsets`, each a list of units. See `adaptive_relu`."""
+    if not np.iterable(subsets) or not all(map(np.iterable, subsets)):
+        raise ValueError(f"subsets must be a list of lists of units, but got {subsets!r}.")
     require_count("The number of subsets, which are the arms,", len(subsets), 2)
     for unit in (unit for subset in subsets for unit in subset):
         require_count("A unit in subsets", unit, 0)
