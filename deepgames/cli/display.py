@@ -1,39 +1,36 @@
 """What the commands print. Markup is off, so that users' text stays text."""
 
 import contextlib
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
 from typing import Any
 
+import pandas as pd
 from rich import box
 from rich.console import Console
 from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, TimeRemainingColumn
 from rich.table import Table
 
+from deepgames.lab import wording
+from deepgames.lab.results import summarise
 from deepgames.lab.runs import Run
 from deepgames.lab.training import OnProgress
+from deepgames.lab.wording import number, percent
 
 
 def say(text: str, *, problem: bool = False) -> None:
     Console(stderr=problem, markup=False, highlight=False, emoji=False, soft_wrap=True).print(text)
 
 
-def show_table(headers: Iterable[str], rows: Iterable[Iterable[str]], text_columns: int) -> None:
+def show_table(content: wording.Table) -> None:
     table = Table(box=box.SIMPLE_HEAD, pad_edge=False, collapse_padding=True)
-    for index, header in enumerate(headers):
-        table.add_column(
-            header, justify="left" if index < text_columns else "right", overflow="fold"
-        )
-    for row in rows:
+    for index, header in enumerate(content.headers):
+        side: Any = "left" if index < content.text_columns else "right"
+        table.add_column(header.replace(" ", "\n"), justify=side, overflow="fold")
+    for row in content.rows:
         table.add_row(*row)
-    Console(markup=False, highlight=False, emoji=False).print(table)
-
-
-def number(value: float | None) -> str:
-    return "-" if value is None or value != value else f"{value:.3g}"
-
-
-def percent(value: float | None, digits: int = 1) -> str:
-    return "-" if value is None or value != value else f"{value:.{digits}%}"
+    console = Console(markup=False, highlight=False, emoji=False)
+    console.width = console.width if console.is_terminal else 200  # never fold into a file
+    console.print(table)
 
 
 @contextlib.contextmanager
@@ -57,26 +54,19 @@ def spinner(text: str) -> contextlib.AbstractContextManager[Any]:
     return Console(stderr=True).status(text)
 
 
-def _layer_row(name: str, layer: dict[str, Any]) -> list[str]:
-    return [
-        name,
-        str(layer["units"]),
-        number(layer["regret_median"]),
-        number(layer["regret_max"]),
-        percent(layer["wake_rate"]),
-        percent(layer["awake_share"]),
-        str(round(layer["dead_units"] * layer["units"])),
-        percent(layer["zero_weights"]),
-    ]
+def show_sweep(results: pd.DataFrame) -> None:
+    show_table(wording.sweep_table(summarise(results)))
+    say("Means over the seeds that finished, with 95% intervals. The best is by validation data.")
+    say(f"Player: {'; '.join(results['player'].astype(str).unique())}.")
+    say(f"Results are in {results.attrs['folder']}")
 
 
 def show_run(run: Run) -> None:
     summary = run.summary
-    headers = "layer,units,median regret,max regret,wake rate,awake share,dead units,zero weights"
-    rows = [_layer_row(name, layer) for name, layer in summary["layers"].items()]
-    if rows:
-        show_table([header.replace(" ", "\n") for header in headers.split(",")], rows, 1)
-        say("Regret is external PS-Grad regret, per waking round.")
+    for note in summary["data_notes"]:
+        say(note)
+    show_table(wording.layer_table(summary))
+    say("Regret is external PS-Grad regret, per waking round.")
     say(
         f"Player: {summary['player']}. {summary['rounds']:,} rounds in "
         f"{summary['train_seconds']:.1f} s, plus {summary['compile_seconds']:.1f} s compiling. "

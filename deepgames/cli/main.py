@@ -7,6 +7,8 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Annotated
 
+import jax
+import pandas as pd
 import typer
 
 from deepgames import lab
@@ -14,13 +16,10 @@ from deepgames.cli import display
 from deepgames.lab.catalogue import BUILT_INS, Catalogue
 from deepgames.lab.config import parse_overrides, presets
 from deepgames.lab.data.load import READERS
+from deepgames.lab.placement import is_writer
+from deepgames.lab.predicting import write_predictions
 
-app = typer.Typer(
-    help="Train a neural network as a game between its units, and measure that game.",
-    no_args_is_help=True,
-    add_completion=False,
-    pretty_exceptions_enable=False,
-)
+app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False)
 
 ConfigName = Annotated[str, typer.Argument(help="A YAML file, or a preset's name.")]
 Folder = Annotated[Path, typer.Argument(help="A run folder.")]
@@ -34,17 +33,51 @@ Plugins = Annotated[
 
 @contextlib.contextmanager
 def _plain_errors() -> Iterator[None]:
-    logging.getLogger("absl").setLevel(logging.ERROR)  # orbax's chatter
+    logging.getLogger("absl").setLevel(logging.CRITICAL)  # orbax's chatter
     try:
         yield
-    except (lab.BadInput, OSError) as error:
-        display.say(f"Error: {error}", problem=True)
+    except (lab.BadInput, OSError, KeyboardInterrupt) as error:
+        display.say(f"Error: {str(error) or 'interrupted.'}", problem=True)
         raise typer.Exit(2 if isinstance(error, lab.BadInput) else 1) from None
 
 
-def _conclude(result: lab.Run) -> None:
-    display.show_run(result)
-    raise typer.Exit(0 if result.summary["status"] == "finished" else 1)
+def _write_report(*folders: Path, out: Path | None = None) -> None:
+    from deepgames.report import write_report  # matplotlib is slow to import
+
+    display.say(f"The report is {write_report(*folders, out=out)}")
+
+
+def _conclude(result: lab.Run | pd.DataFrame) -> None:
+    if isinstance(result, lab.Run):
+        folder, statuses = result.folder, {result.summary["status"]}
+    else:
+        folder, statuses = Path(result.attrs["folder"]), set(result["status"])
+    is_interrupted = "interrupted" in statuses
+    if is_writer() and is_interrupted:
+        display.say(f"Interrupted. To carry on: deepgames resume {folder}", problem=True)
+    elif is_writer():
+        display.show_run(result) if isinstance(result, lab.Run) else display.show_sweep(result)
+        _write_report(folder)
+    raise typer.Exit(1 if is_interrupted or "finished" not in statuses else 0)
+
+
+@app.callback()
+def main(
+    distributed: Annotated[bool, typer.Option(help="Join a cluster that JAX can detect.")] = False,
+    coordinator: Annotated[str | None, typer.Option(help="HOST:PORT of the first host.")] = None,
+    processes: Annotated[int | None, typer.Option(min=1, help="The number of hosts.")] = None,
+    process_id: Annotated[int | None, typer.Option(min=0, help="This host's number.")] = None,
+) -> None:
+    """Train a neural network as a game between its units, and measure that game."""
+    if distributed or (coordinator, processes, process_id) != (None, None, None):
+        try:
+            jax.distributed.initialize(
+                coordinator, processes, process_id, coordinator_bind_address=coordinator
+            )
+        except ValueError as error:
+            raise typer.BadParameter(
+                f"{error} Give --coordinator, --processes and --process-id."
+            ) from None
 
 
 @app.command()
@@ -60,6 +93,41 @@ def run(
 
 
 @app.command()
+def sweep(
+    config: ConfigName,
+    grid: Annotated[list[str] | None, typer.Argument(help="KEY=A,B,C, or KEY=A for all.")] = None,
+    seeds: Annotated[int, typer.Option(help="How many seeds for each setting.")] = 1,
+    out: Out = None,
+    plugins: Plugins = None,
+) -> None:
+    """Train every combination of some keys' values, over seeds."""
+    with _plain_errors():
+        lists = parse_overrides(grid or [], grid=True)
+        fixed = {key: lists.pop(key)[0] for key in list(lists) if len(lists[key]) == 1}
+        with display.progress_bar() as advance:
+            results = lab.sweep(
+                config,
+                lists,
+                seeds=seeds,
+                overrides=fixed,
+                out=out,
+                plugins=plugins or [],
+                on_progress=advance,
+            )
+        _conclude(results)
+
+
+@app.command()
+def resume(folder: Folder, overrides: Overrides = None, plugins: Plugins = None) -> None:
+    """Carry on an interrupted run or sweep, or extend a finished one."""
+    with _plain_errors():
+        changes = parse_overrides(overrides or [])
+        with display.progress_bar() as advance:
+            result = lab.resume(folder, changes, plugins=plugins or [], on_progress=advance)
+        _conclude(result)
+
+
+@app.command()
 def certify(folder: Folder, overrides: Overrides = None, plugins: Plugins = None) -> None:
     """Measure how far a finished run is from equilibrium, and write certificate.json."""
     with _plain_errors():
@@ -68,6 +136,34 @@ def certify(folder: Folder, overrides: Overrides = None, plugins: Plugins = None
             certificate = lab.certify(folder, changes, plugins=plugins or [])
         display.say("\n\n".join(certificate["sentences"]))
         display.say(f"\nEvery unit's figures are in {folder / 'certificate.json'}")
+        display.say(f"To add it to the report: deepgames report {folder}")
+
+
+@app.command()
+def report(
+    folders: Annotated[list[Path], typer.Argument(help="Run or sweep folders.")], out: Out = None
+) -> None:
+    """Write the report of a run or a sweep, or compare several."""
+    with _plain_errors():
+        _write_report(*folders, out=out)
+
+
+@app.command()
+def predict(
+    folder: Folder,
+    file: Annotated[Path, typer.Argument(help="New rows, in a format that the run could read.")],
+    overrides: Annotated[list[str] | None, typer.Argument(help="As in data.header=true.")] = None,
+    out: Annotated[Path | None, typer.Option(help="A new CSV file. By default, stdout.")] = None,
+    plugins: Plugins = None,
+) -> None:
+    """Apply a trained run, with its preprocessing, to new rows."""
+    with _plain_errors():
+        reading = {k.removeprefix("data."): v for k, v in parse_overrides(overrides or []).items()}
+        trained = lab.load(folder, plugins=plugins or [])
+        predictions = trained.predict(file, **reading)
+        for note in predictions.attrs["notes"]:
+            display.say(note, problem=True)
+        write_predictions(predictions, out)
 
 
 @app.command("list")

@@ -8,11 +8,8 @@ import jax.numpy as jnp
 import numpy as np
 import orbax.checkpoint as ocp
 
+from deepgames.lab.placement import is_key
 from deepgames.lab.problems import BadInput, blame
-
-
-def _is_key(leaf: Any) -> bool:
-    return jnp.issubdtype(leaf.dtype, jax.dtypes.prng_key)
 
 
 def _name(path: Any) -> str:
@@ -23,7 +20,11 @@ def _manager(folder: Path, *, writing: bool) -> ocp.CheckpointManager:
     # orbax writes to a temporary folder and renames it, and only then deletes older steps.
     options = ocp.CheckpointManagerOptions(
         max_to_keep=1 if writing else None,
-        create=writing,
+        create=False,
+        # Each host works alone: one writes the whole state, and any may read it.
+        multiprocessing_options=ocp.options.MultiprocessingOptions(
+            primary_host=jax.process_index(), active_processes={jax.process_index()}
+        ),
         enable_async_checkpointing=False,
         cleanup_tmp_directories=writing,
     )
@@ -33,19 +34,28 @@ def _manager(folder: Path, *, writing: bool) -> ocp.CheckpointManager:
 def save_checkpoint(folder: Path, rounds: int, state: Any, progress: dict[str, Any]) -> None:
     """Arrays are stored by their path in the state, so that no class of ours is in the format."""
     arrays = {
-        _name(path): np.asarray(jax.random.key_data(leaf) if _is_key(leaf) else leaf)
+        _name(path): np.asarray(jax.random.key_data(leaf) if is_key(leaf) else leaf)
         for path, leaf in jax.tree.leaves_with_path(state)
         if leaf.size  # orbax refuses empty arrays
     }
     items = ocp.args.Composite(
         state=ocp.args.StandardSave(arrays), progress=ocp.args.JsonSave(progress)
     )
-    with _manager(folder, writing=True) as manager:
-        manager.save(rounds, args=items)
+    (folder / "checkpoints").mkdir(exist_ok=True)
+    try:
+        with _manager(folder, writing=True) as manager:
+            manager.save(rounds, args=items)
+    except ValueError as error:  # how tensorstore reports a full disk
+        raise OSError(f"Could not write a checkpoint in {folder}: {error}") from error
 
 
-def restore_checkpoint(folder: Path, like: Any) -> tuple[Any, dict[str, Any]] | None:
-    """The latest state, which must have the shapes of `like`, and the progress saved with it."""
+def restore_checkpoint(
+    folder: Path, like: Any, *, part: bool = False
+) -> tuple[Any, dict[str, Any]] | None:
+    """The latest state, which must have the shapes of `like`, and the progress saved with it.
+
+    With `part`, `like` may be only some of the state.
+    """
     if not (folder / "checkpoints").is_dir():
         return None
     items = ocp.args.Composite(state=ocp.args.StandardRestore(), progress=ocp.args.JsonRestore())
@@ -59,12 +69,12 @@ def restore_checkpoint(folder: Path, like: Any) -> tuple[Any, dict[str, Any]] | 
         if not leaf.size:
             return jnp.zeros(leaf.shape, leaf.dtype)
         value = stored["state"].pop(_name(path), None)
-        value = jax.random.wrap_key_data(value) if _is_key(leaf) and value is not None else value
+        value = jax.random.wrap_key_data(value) if is_key(leaf) and value is not None else value
         if value is None or value.shape != leaf.shape:
             raise BadInput(f"The checkpoint in {folder} does not fit its config at {_name(path)}.")
         return jnp.asarray(value, leaf.dtype)
 
     state = jax.tree.map_with_path(rebuild, like)
-    for unused in stored["state"]:
+    for unused in [] if part else stored["state"]:
         raise BadInput(f"The checkpoint in {folder} has {unused}, which its config does not.")
     return state, stored["progress"]

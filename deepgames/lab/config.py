@@ -20,6 +20,9 @@ from deepgames.units.checks import unknown
 MAX_CONFIG_BYTES = 256_000
 MAX_CONFIG_DEPTH = 16
 
+# Taken as typed: a file or a column may well be named 2024, a#b or "yes".
+TEXT_KEYS = ("data.path", "data.target", "data.separator", "data.decimal", "data.encoding")
+
 Source = str | Path | Mapping[str, Any]
 
 
@@ -57,8 +60,8 @@ def _read(source: Source) -> dict[str, Any]:
         return parse_yaml(file.read(MAX_CONFIG_BYTES + 1), path)
 
 
-def parse_overrides(overrides: Sequence[str]) -> dict[str, Any]:
-    """KEY=VALUE words as {dotted key: value}, each value read as YAML."""
+def parse_overrides(overrides: Sequence[str], *, grid: bool = False) -> dict[str, Any]:
+    """KEY=VALUE words as {dotted key: value}, each read as YAML; for a `grid`, as a list."""
     parsed = {}
     for override in overrides:
         key, equals, text = override.partition("=")
@@ -66,8 +69,11 @@ def parse_overrides(overrides: Sequence[str]) -> dict[str, Any]:
             raise BadInput(f"{override!r} is not an override. Write KEY=VALUE: train.epochs=3.")
         if key in parsed:
             raise BadInput(f"{key} is given twice. Keep one.")
-        is_path = key == "data.path" and text != "null"  # a file may well be named 2024 or a#b
-        parsed[key] = text if is_path else parse_yaml(f"value: {text}", key)["value"]
+        if key in TEXT_KEYS and text != "null":
+            is_list = key in TEXT_KEYS[:2]
+            parsed[key] = (text.split(",") if is_list else [text]) if grid else text
+        else:
+            parsed[key] = parse_yaml(f"value: [{text}]" if grid else f"value: {text}", key)["value"]
     return parsed
 
 

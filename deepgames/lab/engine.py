@@ -1,7 +1,7 @@
 """The compiled parts of a run. The data stay on the device, and rounds run in scanned chunks."""
 
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import jax
@@ -12,6 +12,8 @@ from jax import Array
 from deepgames.game.game import Game, GameState
 from deepgames.game.standings import standings
 from deepgames.lab.experiment import PADDING, Experiment
+from deepgames.lab.numbers import Key, number_at, with_numbers
+from deepgames.lab.placement import Placement, keys_as_data, keys_from_data
 from deepgames.network.passes import awake_shares, run_pass
 from deepgames.players.combinators import average_play
 
@@ -30,27 +32,77 @@ def padded_table(rows: np.ndarray) -> np.ndarray:
 
 
 class Engine:
-    def __init__(self, experiment: Experiment) -> None:
-        self.experiment = experiment
-        self.arrays = jax.device_put((experiment.data.x, experiment.data.y))
-        self.compile_seconds = self.train_seconds = 0.0
-        self._compiled: dict[str, Any] = {}
+    """It plays one experiment, or under `vmap` a group that differ only in seed and in `traced`.
 
-    def _call(self, function: Callable[..., Any], *arguments: Any) -> Any:
-        """Call `function(game, *arguments)`. Compiled ahead, it cannot recompile unnoticed."""
-        name = function.__name__
+    For a group, states and results have the members on a first axis; `member` picks one out.
+    """
+
+    def __init__(self, *members: Experiment, traced: Sequence[Key] = ()) -> None:
+        self.experiment, self.traced, self.is_group = members[0], traced, len(members) > 1
+        self.placement = Placement(self.experiment.config.train.shard)
+        data = self.experiment.data
+        self.arrays = jax.device_put((data.x, data.y), self.placement.along())
+        self._state_sharding = self.placement.of_state(self.experiment.shapes, self.is_group)
+        self._compiled: dict[str, Any] = {}
+        self.take_up(members)
+
+    def take_up(self, members: Sequence[Experiment]) -> None:
+        """Go on to another group of the same size and structure, with nothing to compile."""
+        self.members, self.compile_seconds, self.train_seconds = members, 0.0, 0.0
+        self._numbers = {
+            key: np.array([number_at(one.config, key) for one in members], np.float32)
+            for key in self.traced
+        }
+
+    def stack(self, trees: Sequence[Any]) -> Any:
+        return jax.tree.map(lambda *each: np.stack(each), *trees) if self.is_group else trees[0]
+
+    def member(self, tree: Any, index: int) -> Any:
+        return jax.tree.map(lambda values: values[index], tree) if self.is_group else tree
+
+    def _call(self, function: Callable[..., Any], own: Any, *shared: Any, out: Any = None) -> Any:
+        """Call `function(game, *own, *shared)`. Compiled ahead, it cannot recompile unnoticed."""
+
+        def one(numbers: dict[Key, Array], own: Any, shared: Any) -> Any:
+            first = self.experiment
+            game = first.build(with_numbers(first.config, numbers)) if numbers else first.game
+            return function(game, *own, *shared)
+
+        name, arguments = function.__name__, (self._numbers, own, shared)
         if name not in self._compiled:
             began = time.perf_counter()
-            bound = jax.jit(lambda *values: function(self.experiment.game, *values))
-            self._compiled[name] = bound.lower(*arguments).compile()
+            batched = jax.vmap(one, (0, 0, None)) if self.is_group else one
+            shardings = (
+                {"out_shardings": out or self.placement.along()} if self.placement.mesh else {}
+            )
+            lowered = jax.jit(batched, **shardings).lower(*arguments)  # type: ignore[call-overload]
+            # What runs once, or seldom, takes longer to optimise than to run.
+            is_brief = name in ("start", "standings") and jax.default_backend() == "cpu"
+            self._compiled[name] = lowered.compile(
+                {"xla_backend_optimization_level": 0} if is_brief else None
+            )
             self.compile_seconds += time.perf_counter() - began
         return self._compiled[name](*arguments)
 
     def start(self) -> GameState:
-        return self._call(self.experiment.start, np.uint32(self.experiment.config.seed))
+        seeds = self.stack([np.uint32(one.config.seed) for one in self.members])
+        return self._call(self.experiment.start, [seeds], out=self._state_sharding)
+
+    def to_host(self, state: GameState) -> list[Any]:
+        """Each member's state in NumPy, with keys as their data."""
+        if jax.process_count() > 1:
+            state = jax.jit(keys_as_data, out_shardings=self.placement.along())(state)
+        found = jax.device_get(keys_as_data(state))
+        return [self.member(found, index) for index in range(len(self.members))]
+
+    def from_host(self, states: Sequence[Any]) -> GameState:
+        def load(_: Game, stored: Any) -> GameState:
+            return keys_from_data(stored, self.experiment.shapes)
+
+        return self._call(load, [self.stack(states)], out=self._state_sharding)
 
     def _chunk(
-        self, game: Game, state: GameState, arrays: Any, table: Array, rounds: Array
+        self, game: Game, state: GameState, table: Array, arrays: Any, rounds: Array
     ) -> tuple[GameState, Array, Array]:
         (state, _), losses = self.scan_rounds(game, (state, None), arrays, table, rounds)
         finite = [jnp.isfinite(values).all() for values in [losses, *jax.tree.leaves(state.params)]]
@@ -70,7 +122,7 @@ class Engine:
             (state, notes), (index, rows) = carry, row
 
             def play(_: Any, carry: tuple[GameState, Array]) -> tuple[GameState, Array]:
-                batch = experiment.batch(arrays, rows, carry[0].rounds)
+                batch = self.placement.of_batch(experiment.batch(arrays, rows, carry[0].rounds))
                 after, metrics = game.step(carry[0], batch, experiment.mask(rows))
                 return after, metrics["loss"].astype(jnp.float32)
 
@@ -84,30 +136,28 @@ class Engine:
 
         return jax.lax.scan(scan_round, start, (jnp.arange(CHUNK_ROUNDS), table))
 
-    def _play(self, state: GameState, rows: np.ndarray) -> tuple[GameState, np.ndarray, bool]:
-        table = padded_table(rows)
+    def play(self, state: GameState, first: int, stop: int) -> tuple[GameState, Any, Any]:
+        """Rounds [first, stop). Returns the state, each round's loss, and whether all is finite."""
+        table = self.stack([padded_table(one.rows_for(first, stop)) for one in self.members])
+        out = self._state_sharding, self.placement.along(), self.placement.along()
         began, compiling = time.perf_counter(), self.compile_seconds
-        state, losses, finite = self._call(
-            self._chunk, state, self.arrays, table, np.int32(len(rows))
+        state, *found = self._call(
+            self._chunk, [state, table], self.arrays, np.int32(stop - first), out=out
         )
-        losses = np.asarray(losses)[: len(rows)]
+        losses, finite = jax.device_get(found)
         self.train_seconds += time.perf_counter() - began - (self.compile_seconds - compiling)
-        return state, losses, bool(finite)
+        return state, losses[..., : stop - first], finite
 
-    def play(self, state: GameState, rows: np.ndarray) -> tuple[GameState, np.ndarray]:
-        """Play a round for each row, stopping short of one whose loss or weights are not finite.
-
-        Returns the last good state, and the losses of the rounds that led to it.
-        """
-        after, losses, finite = self._play(state, rows)
-        if finite:
-            return after, losses
-        good, bad = 0, len(rows)  # weights never recover, so bisect
-        while bad - good > 1:
-            middle = (good + bad) // 2
-            after, _, finite = self._play(state, rows[good:middle])
-            state, good, bad = (after, middle, bad) if finite else (state, good, middle)
-        return state, losses[:good]
+    def last_good(self, state: GameState, first: int, stop: int, index: int) -> tuple[Any, int]:
+        """A member's state, on the host, before the round that broke it; and that round."""
+        while stop - first > 1:  # weights never recover, so bisect
+            middle = (first + stop) // 2
+            after, _, finite = self.play(state, first, middle)
+            if self.member(finite, index):
+                state, first = after, middle
+            else:
+                stop = middle
+        return self.to_host(state)[index], first
 
     def _score(self, game: Game, variables: Any, played: Array, arrays: Any, rows: Array) -> Any:
         x, y = self.experiment.batch(arrays, rows, played - 1)
@@ -123,24 +173,25 @@ class Engine:
         """Mean loss and error over a split, in evaluation mode; NaN if it is empty."""
         rows = self.experiment.data.rows[split].astype(np.int32)
         if not len(rows):
-            return Evaluation(np.nan, np.nan, {})
+            return self.stack([Evaluation(np.nan, np.nan, {})] * len(self.members))
         # The last batch is filled with repeats, which the means leave out.
         batches = np.resize(rows, (-(-len(rows) // EVALUATION_BATCH), EVALUATION_BATCH))
-        scores = [
-            jax.device_get(self._call(self._score, state.variables, state.rounds, self.arrays, b))
-            for b in batches
-        ]
-        losses, mistakes, woken = jax.tree.map(lambda *parts: np.stack(parts), *scores)
-        loss, error = (v.ravel()[: len(rows)].mean(dtype=np.float64) for v in (losses, mistakes))
-        return Evaluation(loss, error, {name: flags.any(axis=0) for name, flags in woken.items()})
+        own = [state.variables, state.rounds]
+        scores = [jax.device_get(self._call(self._score, own, self.arrays, b)) for b in batches]
+        losses, mistakes, woken = zip(*scores, strict=True)
+        loss, error = (
+            np.concatenate(parts, axis=-1)[..., : len(rows)].mean(axis=-1, dtype=np.float64)
+            for parts in (losses, mistakes)
+        )
+        return Evaluation(loss, error, jax.tree.map(lambda *flags: np.any(flags, axis=0), *woken))
 
     def standings(self, state: GameState) -> dict[str, dict[str, np.ndarray]]:
-        return jax.device_get(self._call(standings, state))
+        return jax.device_get(self._call(standings, [state]))
 
     def averaged(self, state: GameState) -> GameState:
         """The state with each unit playing the average of its waking plays."""
 
-        def average(game: Game, state: GameState) -> Any:
-            return average_play(state, state.params, layout=game.layout)
+        def average(game: Game, state: GameState) -> GameState:
+            return state.replace(params=average_play(state, state.params, layout=game.layout))
 
-        return state.replace(params=self._call(average, state))
+        return self._call(average, [state], out=self._state_sharding)

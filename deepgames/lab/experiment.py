@@ -29,7 +29,7 @@ def _shuffle(seed: int, epoch: int, examples: int) -> np.ndarray:
 class Experiment:
     def __init__(self, config: Config, data: Dataset, catalogue: Catalogue) -> None:
         self.data, self.catalogue = data, catalogue
-        self.task = Task.of(data, config.error)
+        self.task = Task.of(data.classes, data.y[0].size, config.error)
         self.batch_size = min(config.train.batch_size, len(data.rows["train"]))
         self.rounds_per_epoch = math.ceil(len(data.rows["train"]) / self.batch_size)
         self.rounds = config.train.rounds or config.train.epochs * self.rounds_per_epoch
@@ -76,6 +76,10 @@ class Experiment:
     def start(self, game: Game, seed: Any) -> GameState:
         return game.init(jax.random.key(seed), np.zeros_like(self.data.x[:1]))
 
+    @functools.cached_property
+    def shapes(self) -> GameState:
+        return jax.eval_shape(lambda: self.start(self.game, 0))
+
     def check(self) -> GameState:
         """Trace the start and one round, allocating nothing. Returns the state's shapes."""
         x, y = self.data.x[: self.batch_size], self.data.y[: self.batch_size]
@@ -88,7 +92,7 @@ class Experiment:
                 f"End with {{dense: outputs}}."
             )
         with blame("player", Exception):  # a plugin can fail in any way
-            state = jax.eval_shape(lambda: self.start(self.game, 0))
+            state = self.shapes
             jax.eval_shape(self.game.step, state, (x, y))
             advice = "Narrow the network, or choose a lighter player."
             require_memory("The game's state", size_in_bytes(state), 3, advice)
@@ -105,6 +109,11 @@ class Experiment:
                 orders.append(order)
         return x, jnp.asarray(orders, y.dtype)[jnp.sum(played >= np.array(drift)), y]
 
+    def round_sizes(self, first: int, stop: int) -> np.ndarray:
+        """How many examples each of the rounds [first, stop) has."""
+        before = np.arange(first, stop) % self.rounds_per_epoch * self.batch_size
+        return np.minimum(len(self.data.rows["train"]) - before, self.batch_size)
+
     def mask(self, rows: Any) -> Any:
         return rows != PADDING if len(self.data.rows["train"]) % self.batch_size else None
 
@@ -120,9 +129,9 @@ class Experiment:
         return np.concatenate(pieces)
 
     def next_log(self, played: int) -> int:
-        """The round after which the next row of metrics is written."""
+        """The round after which the next row of metrics is written, if the run goes that far."""
         if self.config.train.log_every:
-            return min((played // self.log_every + 1) * self.log_every, self.rounds)
+            return (played // self.log_every + 1) * self.log_every
         epoch, into = divmod(played, self.rounds_per_epoch)
         quarter = min((into // self.log_every + 1) * self.log_every, self.rounds_per_epoch)
-        return min(epoch * self.rounds_per_epoch + quarter, self.rounds)
+        return epoch * self.rounds_per_epoch + quarter

@@ -68,10 +68,21 @@ def collapse_warnings(woken: dict[str, np.ndarray]) -> list[str]:
     ]
 
 
+def first_layer_images(experiment: Experiment, params: Any) -> np.ndarray | None:
+    """The first 64 units' weights as [units, height, width, channels], if inputs are images."""
+    shape = experiment.data.x.shape[1:]
+    kernel = np.asarray(params[next(iter(experiment.players))]["kernel"], np.float32)
+    if len(shape) != 3 or (len(kernel) != np.prod(shape) and kernel.ndim != 4):
+        return None
+    kernel = kernel if kernel.ndim == 4 else kernel.reshape(*shape, -1)
+    return np.moveaxis(kernel, -1, 0)[:64]
+
+
 def environment() -> dict[str, Any]:
     packages = ("deepgames", "jax", "jaxlib", "flax", "optax", "orbax-checkpoint", "numpy")
     versions = {name: importlib.metadata.version(name) for name in packages}
     return {
         "versions": {"python": platform.python_version(), **versions},
         "device": jax.devices()[0].device_kind,
+        "hosts": jax.process_count(),
     }

@@ -1,13 +1,16 @@
 """The files of a run folder."""
 
+import contextlib
 import itertools
 import json
 import math
 import os
 import time
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
+import filelock
 import numpy as np
 import pandas as pd
 from omegaconf import OmegaConf
@@ -16,10 +19,15 @@ from deepgames.lab.problems import BadInput, blame
 from deepgames.lab.schema import Config
 
 FORMAT = 1
+LOCK = ".lock"
 
 
 def refuse_existing(out: Path | None) -> None:
-    if out is not None and out.exists() and (not out.is_dir() or any(out.iterdir())):
+    if (
+        out is not None
+        and out.exists()
+        and (not out.is_dir() or any(p.name != LOCK for p in out.iterdir()))
+    ):
         raise BadInput(f"--out {out} exists already, and is never overwritten. Choose another.")
 
 
@@ -39,6 +47,17 @@ def create_folder(out: Path | None, name: str) -> Path:
                 continue
             break
     return folder
+
+
+@contextlib.contextmanager
+def sole_writer(folder: Path) -> Iterator[None]:
+    """The operating system drops the lock when its process ends, however it ends."""
+    with contextlib.ExitStack() as stack:
+        try:
+            stack.enter_context(filelock.FileLock(folder / LOCK, timeout=0))
+        except filelock.Timeout:
+            raise BadInput(f"Another process is writing {folder}. Wait, or stop it.") from None
+        yield
 
 
 def write_whole(path: Path, text: str) -> None:
@@ -90,10 +109,15 @@ def read_summary(folder: Path) -> dict[str, Any]:
     path = folder / "summary.json"
     if not path.is_file() or not (folder / "config.yaml").is_file():
         raise BadInput(f"{folder} is not a run folder: it needs summary.json and config.yaml.")
+    return read_versioned(path)
+
+
+def read_versioned(path: Path) -> dict[str, Any]:
+    folder = path.parent
     with blame(path, ValueError, OSError):
         summary = json.loads(path.read_bytes())
     if not isinstance(summary, dict) or not isinstance(summary.get("format"), int):
-        raise BadInput(f"{folder} is not a run folder: its summary.json has no format.")
+        raise BadInput(f"{folder} is not a run folder: its {path.name} has no format.")
     if summary["format"] > FORMAT:
         raise BadInput(
             f"{folder} has format {summary['format']}, and this version of deepgames reads up to "

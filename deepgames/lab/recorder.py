@@ -1,6 +1,7 @@
 """Keeping one run's folder up to date as it is played."""
 
 import dataclasses
+import os
 from pathlib import Path
 from typing import Any
 
@@ -12,7 +13,11 @@ from deepgames.lab.checkpoints import save_checkpoint
 from deepgames.lab.engine import Evaluation
 from deepgames.lab.experiment import Experiment
 from deepgames.lab.folder import FORMAT, append_rows, plain, write_config, write_json, write_table
+from deepgames.lab.numbers import fixed_rules
+from deepgames.lab.placement import is_writer
+from deepgames.lab.tensorboard import log_to_tensorboard
 
+LOGS = ("metrics.csv", "layers.csv")
 SUMMARY_FIGURES = (
     "online_loss",
     "train_loss",
@@ -38,6 +43,8 @@ class Progress:
     logged_loss_sum: float = 0.0
     compile_seconds: float = 0.0
     train_seconds: float = 0.0
+    log_sizes: dict[str, int] = dataclasses.field(default_factory=dict)  # in bytes
+    rules: dict[str, Any] = dataclasses.field(default_factory=dict)  # what a resume may not change
 
     def count(self, losses: np.ndarray, sizes: np.ndarray) -> None:
         # One by one, so that the sum does not depend on where chunks end.
@@ -47,17 +54,34 @@ class Progress:
             self.loss_sum += loss * size
 
     @property
+    def has_unlogged(self) -> bool:
+        return self.examples > self.logged_examples or not self.rounds
+
+    @property
     def online_loss(self) -> float:
         return self.loss_sum / self.examples if self.examples else np.nan
 
 
 class Recorder:
+    """On every host but the first it keeps count and writes nothing."""
+
     def __init__(self, experiment: Experiment, folder: Path) -> None:
         self.experiment, self.folder, self.progress = experiment, folder, Progress()
+        self.stored: Any = None  # the state to go on from, on the host
+        self.summary: dict[str, Any] = {}
+        self.vmapped_with = 0
 
     def begin(self) -> None:
-        write_config(self.folder, self.experiment.config)
+        """Start, or go back to `progress`: rows logged after its checkpoint will come again."""
+        if is_writer():
+            self.folder.mkdir(parents=True, exist_ok=True)
+            write_config(self.folder, self.experiment.config)
         self.summarise("interrupted")  # true of any run that never gets to say otherwise
+        if is_writer():
+            write_json(self.folder / "preprocessing.json", self.experiment.data.preprocessing)
+            for name in LOGS:
+                if (self.folder / name).exists():
+                    os.truncate(self.folder / name, self.progress.log_sizes.get(name, 0))
 
     def log(self, standings: figures.Standings, validation: Evaluation) -> None:
         now, woken = self.progress, validation.woken
@@ -79,24 +103,36 @@ class Recorder:
             "validation_error": validation.error,
             "max_regret": layers["regret_max"].max(skipna=False),
         }
-        append_rows(self.folder / "metrics.csv", pd.DataFrame([row]))
-        append_rows(self.folder / "layers.csv", layers)
+        if is_writer():
+            for name, table in zip(LOGS, (pd.DataFrame([row]), layers), strict=True):
+                append_rows(self.folder / name, table)
+                now.log_sizes[name] = (self.folder / name).stat().st_size
+            if self.experiment.config.train.tensorboard:
+                log_to_tensorboard(self.folder, row, layers)
         now.logged_examples, now.logged_loss_sum = now.examples, now.loss_sum
 
     def checkpoint(self, state: Any) -> None:
-        save_checkpoint(self.folder, self.progress.rounds, state, dataclasses.asdict(self.progress))
+        self.progress.rules = fixed_rules(self.experiment)
+        if is_writer():
+            save_checkpoint(
+                self.folder, self.progress.rounds, state, dataclasses.asdict(self.progress)
+            )
 
     def finish(
-        self, status: str, standings: figures.Standings, scores: dict[str, Evaluation]
+        self, status: str, standings: figures.Standings, scores: dict[str, Evaluation], params: Any
     ) -> dict[str, Any]:
         woken = scores["train"].woken
         units = figures.unit_table(self.experiment, standings, woken)
-        write_table(self.folder / "units.csv", units)
+        if is_writer():
+            write_table(self.folder / "units.csv", units)
+            if (images := figures.first_layer_images(self.experiment, params)) is not None:
+                np.save(self.folder / "first_layer.npy", images)
         found = figures.network_figures(units)
         for split, score in scores.items():
             found |= {f"{split}_loss": score.loss, f"{split}_error": score.error}
         layers = {
             name: {"player": player, "dead_units": np.mean(~woken[name])}
+            | {"bound_on": units["bound_on"][units["layer"] == name].iloc[0]}
             | figures.layer_figures(standings[name])
             for name, player in self.experiment.players.items()
         }
@@ -117,10 +153,14 @@ class Recorder:
             "train_seconds": now.train_seconds,
             "examples": {split: len(rows) for split, rows in self.experiment.data.rows.items()},
             "data_sha256": self.experiment.data.fingerprint,
+            "data_notes": self.experiment.data.preprocessing.get("notes", []),
+            "vmapped_with": self.vmapped_with,
             "layers": {},
             "warnings": [],
             **found,
             **figures.environment(),
         }
-        write_json(self.folder / "summary.json", summary)
-        return plain(summary)
+        if is_writer():
+            write_json(self.folder / "summary.json", summary)
+        self.summary = plain(summary)
+        return self.summary

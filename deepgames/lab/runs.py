@@ -1,17 +1,26 @@
-"""Running a config, from Python or for the command line."""
+"""Running a config, and resuming its folder."""
 
 import dataclasses
+import shutil
+import tempfile
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
+import numpy as np
+import pandas as pd
+
 from deepgames.lab.catalogue import Catalogue
-from deepgames.lab.certificate.rerun import check_recording
 from deepgames.lab.config import Source
-from deepgames.lab.folder import create_folder, refuse_existing
-from deepgames.lab.opening import prepare
+from deepgames.lab.experiment import Experiment
+from deepgames.lab.folder import read_summary, refuse_existing
+from deepgames.lab.numbers import RESUMABLE
+from deepgames.lab.opening import prepare, require_changeable
+from deepgames.lab.placement import is_writer
+from deepgames.lab.playing import held, new_folder, plan, play_all, recover
+from deepgames.lab.problems import blame
 from deepgames.lab.recorder import Recorder
-from deepgames.lab.training import OnProgress, train
+from deepgames.lab.training import OnProgress
 
 
 @dataclasses.dataclass(frozen=True)
@@ -22,21 +31,72 @@ class Run:
     summary: dict[str, Any]
 
 
+def name_of(config: Source) -> str:
+    return "run" if isinstance(config, Mapping) else Path(config).stem
+
+
+def stage_data(data: Any, overrides: Mapping[str, Any], scratch: Path) -> dict[str, Any]:
+    """Data from Python go into a file, which the folder keeps so that the run can be repeated."""
+    if data is None:
+        return dict(overrides)
+    with blame("data", ValueError, TypeError):
+        if isinstance(data, pd.DataFrame):
+            data.rename(columns=str).to_parquet(path := scratch / "data.parquet", index=False)
+        else:
+            named = data if isinstance(data, Mapping) else dict(zip("xy", data, strict=True))
+            arrays: Any = {
+                name: np.asarray(np.asarray(v).tolist() if np.asarray(v).dtype == object else v)
+                for name, v in named.items()
+                if v is not None
+            }
+            np.savez(path := scratch / "data.npz", **arrays)
+    return {**overrides, "data.name": None, "data.path": str(path)}
+
+
+def keep_data(experiments: Sequence[Experiment], scratch: Path, folder: Path) -> None:
+    for path in scratch.iterdir() if is_writer() else ():
+        shutil.move(path, folder / path.name)
+        for experiment in experiments:
+            experiment.config.data.path = str((folder / path.name).absolute())
+
+
 def run(
     config: Source,
     overrides: Mapping[str, Any] | None = None,
     *,
+    data: Any = None,
     out: str | Path | None = None,
     plugins: Sequence[str | Path] = (),
     on_progress: OnProgress | None = None,
 ) -> Run:
-    """Train a preset, a YAML file or a mapping, with `overrides` by dotted key."""
+    """Train a preset, a YAML file or a mapping, with `overrides` by dotted key.
+
+    `data` is a pair of arrays (x, y), a mapping like an NPZ file's, or a data frame. After Ctrl-C
+    or SIGTERM it saves a checkpoint, and returns a run whose status is "interrupted".
+    """
     out = None if out is None else Path(out)
-    refuse_existing(out)
-    experiment = prepare(config, overrides or {}, Catalogue(plugins))
-    experiment.check()
-    check_recording(experiment)
-    name = "run" if isinstance(config, Mapping) else Path(config).stem
-    recorder = Recorder(experiment, create_folder(out, name))
-    recorder.begin()
-    return Run(recorder.folder, train(recorder, on_progress))
+    refuse_existing(out if is_writer() else None)
+    with tempfile.TemporaryDirectory() as scratch:
+        changes = stage_data(data, overrides or {}, Path(scratch))
+        experiment = prepare(config, changes, Catalogue(plugins))
+        planned = plan([experiment])
+        with new_folder(out, name_of(config)) as folder:
+            keep_data([experiment], Path(scratch), folder)
+            play_all([recorder := Recorder(experiment, folder)], planned, on_progress)
+    return Run(folder, recorder.summary)
+
+
+def resume_run(
+    folder: Path,
+    overrides: Mapping[str, Any],
+    plugins: Sequence[Any],
+    on_progress: OnProgress | None,
+) -> Run:
+    if not (folder / ".lock").exists() or (folder / "summary.json").exists():
+        read_summary(folder)
+    require_changeable(overrides, RESUMABLE)
+    with held(folder):
+        experiment = prepare(folder / "config.yaml", overrides, Catalogue(plugins))
+        planned = plan([experiment])
+        play_all([recorder := recover(experiment, folder)], planned, on_progress)
+    return Run(folder, recorder.summary)

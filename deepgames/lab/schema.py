@@ -4,11 +4,17 @@ from typing import Annotated, Any, Literal, Self
 
 from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, model_validator
 
+
+def _listed(value: Any) -> Any:
+    return [value] if isinstance(value, str | int | float) else value
+
+
 Count = Annotated[int, Field(ge=1)]
 Seed = Annotated[int, Field(ge=0, lt=2**32)]
 Share = Annotated[float, Field(ge=0, lt=1)]
 Name = Annotated[str, Field(pattern=r"^[A-Za-z][A-Za-z0-9_]*$")]
-Names = Annotated[list[Name], BeforeValidator(lambda v: [v] if isinstance(v, str) else v)]
+Names = Annotated[list[Name], BeforeValidator(_listed)]
+Columns = Annotated[list[str | int], BeforeValidator(_listed)]
 
 
 class Section(BaseModel):
@@ -101,6 +107,18 @@ class DataConfig(Section):
     path: str | None = None
     validation: Share | None = None
     test: Share | None = None
+    task: Literal["classification", "regression", "autoencoding"] | None = None
+    format: Literal["csv", "parquet", "libsvm", "npz", "idx", "cifar10"] | None = None
+    target: str | int | None = None
+    categorical: Columns | None = None
+    ignore: Columns | None = None
+    missing: Annotated[list[str | int | float], BeforeValidator(_listed)] | None = None
+    separator: str | None = None
+    decimal: Literal[".", ","] | None = None
+    header: bool | None = None
+    skip: Annotated[int, Field(ge=0)] | None = None
+    encoding: str | None = None
+    scale: bool | None = None
     split_seed: Seed = 0
     pool: Count | None = None
     examples: Count | None = None
@@ -109,7 +127,7 @@ class DataConfig(Section):
 
     @model_validator(mode="after")
     def _digits_by_default(self) -> Self:
-        if self.name is None and self.path is None:
+        if self.name is None and "path" not in self.model_fields_set:
             self.name = "digits"
         return self
 
@@ -121,6 +139,9 @@ class TrainConfig(Section):
     log_every: Count | None = None
     in_turn: bool = False
     average: bool = False
+    checkpoint_seconds: Annotated[float, Field(ge=0)] = 60.0
+    shard: Literal["batch", "units", "members"] | None = None
+    tensorboard: bool = False
 
 
 Units = Literal["all", "layer"] | Count | list[Annotated[int, Field(ge=0)]]

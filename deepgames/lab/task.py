@@ -3,12 +3,12 @@
 import dataclasses
 import functools
 from collections.abc import Callable
+from typing import Any
 
 import jax
 import jax.numpy as jnp
 from jax import Array
 
-from deepgames.lab.data.dataset import Dataset
 from deepgames.lab.problems import BadInput
 from deepgames.network import errors
 
@@ -20,13 +20,13 @@ class Task:
     is_classification: bool
 
     @staticmethod
-    def of(data: Dataset, error: str | None) -> "Task":
-        if data.classes is None:
+    def of(classes: list[Any] | None, targets: int, error: str | None) -> "Task":
+        if classes is None:
             if error not in (None, "squared"):
                 raise BadInput(f"error: {error} needs classes, but the targets are numbers.")
-            return Task("squared", data.y[0].size, False)
-        one_logit = len(data.classes) == 2 and error in ("logistic", "hinge")
-        return Task(error or "cross_entropy", 1 if one_logit else len(data.classes), True)
+            return Task("squared", targets, False)
+        one_logit = len(classes) == 2 and error in ("logistic", "hinge")
+        return Task(error or "cross_entropy", 1 if one_logit else len(classes), True)
 
     @functools.cached_property
     def error(self) -> Callable[[Array, Array], Array]:

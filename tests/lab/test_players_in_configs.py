@@ -59,14 +59,10 @@ REFUSED = {
     "optax.contrib.muon": "works on matrices",
     "optax.contrib.dpsgd": "each example",
 }
-UNEXPLAINED = ("optax.contrib.sophia", "optax.contrib.dpsgd")
-NOT_YET = pytest.mark.xfail(reason="it fails in its first update, with optax's error", strict=True)
 
 
 @pytest.mark.filterwarnings("ignore::DeprecationWarning", "ignore:Specifying a key")
-@pytest.mark.parametrize(
-    "name", [pytest.param(name, marks=NOT_YET) if name in UNEXPLAINED else name for name in OPTAX]
-)
+@pytest.mark.parametrize("name", OPTAX)
 def test_each_optax_optimiser_traces_as_a_player_or_is_refused_with_the_reason(name):
     def trace():
         tx = Catalogue().call("player", name, needed(name), "player", rounds=10)

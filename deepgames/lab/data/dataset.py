@@ -14,11 +14,13 @@ from deepgames.lab.problems import BadInput
 class Examples:
     """What a reader returns. `test` marks the rows of an official test set."""
 
-    x: Any
+    x: Any  # an array, or a frame of number and text columns that is still to be encoded
     y: np.ndarray
     classes: list[Any] | None  # None for regression
     test: np.ndarray | None = None
     validation_share: float = 0.1
+    notes: list[str] = dataclasses.field(default_factory=list)  # on what the reader decided
+    reading: dict[str, Any] = dataclasses.field(default_factory=dict)  # how to read more rows
 
 
 @dataclasses.dataclass(frozen=True)
@@ -29,6 +31,8 @@ class Dataset:
     y: np.ndarray
     classes: list[Any] | None
     rows: dict[str, np.ndarray]  # "train", "validation" and "test"
+    # How inputs and targets were prepared: the run folder's preprocessing.json.
+    preprocessing: dict[str, Any] = dataclasses.field(default_factory=dict)
 
     @functools.cached_property
     def fingerprint(self) -> str:

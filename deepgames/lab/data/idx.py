@@ -84,4 +84,5 @@ def read_idx_folder(folder: Path, classes: int | None = None) -> Examples:
         classes=list(range(classes)),
         test=np.arange(len(images)) >= len(x),
         validation_share=1 / 12,
+        reading={"bytes": bool(x.dtype == np.uint8)},
     )

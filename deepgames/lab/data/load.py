@@ -5,16 +5,19 @@ from collections.abc import Callable
 from pathlib import Path
 
 import numpy as np
+import pandas as pd
 
 from deepgames.lab.data import built_in
 from deepgames.lab.data.dataset import Dataset, Examples, split_rows
 from deepgames.lab.data.download import SOURCES, download
+from deepgames.lab.data.encoding import encode, fit_recipe, fit_scale
+from deepgames.lab.data.files import read_file
 from deepgames.lab.data.idx import read_idx_folder
-from deepgames.lab.problems import BadInput
+from deepgames.lab.problems import BadInput, blame
 from deepgames.lab.schema import DataConfig
 from deepgames.units.checks import unknown
 
-_FOR_ANY_DATA = {"name", "validation", "test", "split_seed", "pool", "drift"}
+_FOR_ANY_DATA = {"name", "validation", "test", "split_seed", "pool", "drift", "task"}
 
 
 def _named_idx(name: str) -> Callable[..., Examples]:
@@ -33,6 +36,10 @@ READERS: dict[str, Callable[..., Examples]] = {
 
 
 def _read(config: DataConfig) -> Examples:
+    if config.name is None:
+        if config.path is None:
+            raise BadInput("data.path: give your file, and data.target; or else a data.name.")
+        return read_file(config)
     if config.name not in READERS:
         raise BadInput(f"data.name: {unknown('data set', config.name, READERS)}")
     reader = READERS[config.name]
@@ -54,6 +61,40 @@ def pooled(x: np.ndarray, factor: int | None) -> np.ndarray:
     )
 
 
+def _prepared(examples: Examples, rows: dict[str, np.ndarray], config: DataConfig) -> Dataset:
+    x, y, classes, notes = examples.x, examples.y, examples.classes, list(examples.notes)
+    recipe, target, scale = None, None, config.scale is not False
+    if isinstance(x, pd.DataFrame):
+        recipe = fit_recipe(x.iloc[rows["train"]], scale)
+        with blame(config.path):
+            x, filled = encode(x, recipe)
+        texts = sum("categories" in step for step in recipe)
+        notes.append(
+            f"{len(x):,} rows. {len(recipe) - texts} number column(s){', standardised,' * scale} "
+            f"and {texts} of categories, one-hot, make {x.shape[1]} inputs."
+        )
+        notes += filled
+    x = pooled(x, config.pool)
+    if config.task == "autoencoding":
+        y, classes = x.reshape(len(x), -1), None
+    elif config.task not in (None, "regression" if classes is None else "classification"):
+        raise BadInput(f"data.task: these data are not for {config.task}. Remove the key.")
+    elif classes is None and config.name is None:
+        target = fit_scale(y[rows["train"]], scale)
+        y = ((y - target["mean"]) / target["scale"]).astype(np.float32)
+        notes += ["The target is standardised, so losses are in units of its variance."] * scale
+    preprocessing = {
+        "notes": notes,
+        "reading": examples.reading,
+        "columns": recipe,
+        "shape": x.shape[1:],
+        "classes": classes,
+        "target": target,
+        "outputs": y[0].size,
+    }
+    return Dataset(x, y, classes, rows, preprocessing)
+
+
 def load_data(config: DataConfig) -> tuple[Dataset, DataConfig]:
     """The data, and the section with its defaults filled in."""
     if config.path is not None:
@@ -62,5 +103,5 @@ def load_data(config: DataConfig) -> tuple[Dataset, DataConfig]:
     validation = examples.validation_share if config.validation is None else config.validation
     test = 0.2 if config.test is None and examples.test is None else config.test
     rows = split_rows(examples, validation, test, config.split_seed)
-    data = Dataset(pooled(examples.x, config.pool), examples.y, examples.classes, rows)
+    data = _prepared(examples, rows, config)
     return data, config.model_copy(update={"validation": validation, "test": test})

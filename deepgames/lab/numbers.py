@@ -1,0 +1,59 @@
+"""A config as flat keys: which numbers a sweep can trace, and which a resume may change."""
+
+from collections.abc import Mapping
+from typing import Any
+
+from deepgames.lab.catalogue import ALL_ROUNDS
+from deepgames.lab.experiment import Experiment
+from deepgames.lab.schema import Config
+
+Key = tuple[str, ...]
+
+RESUMABLE = (
+    "train.epochs",
+    "train.rounds",
+    "train.checkpoint_seconds",
+    "train.shard",
+    "train.tensorboard",
+    "data.path",
+    "certify",
+)
+_RULES = ("player", "within", "penalty", "gates", "init_scale", "init_bias")
+
+
+def flatten(tree: Any, above: Key = ()) -> dict[Key, Any]:
+    if not isinstance(tree, dict | list) or not tree:
+        return {above: tree}
+    items = tree.items() if isinstance(tree, dict) else enumerate(tree)
+    return {k: v for key, item in items for k, v in flatten(item, (*above, str(key))).items()}
+
+
+def may_be_traced(key: Key, value: Any) -> bool:
+    return type(value) in (int, float) and key[2 if key[0] == "network" else 0] in _RULES
+
+
+def number_at(config: Config, key: Key) -> Any:
+    return flatten(config.as_dict())[key]
+
+
+def with_numbers(config: Config, numbers: Mapping[Key, Any]) -> Config:
+    """A copy with tracers in place of some numbers, and so not validated."""
+    changed = config.model_copy(deep=True)
+    for key, number in numbers.items():
+        node: Any = changed
+        for part in key[:-1]:
+            node = node[int(part)] if isinstance(node, list) else dict(node)[part]
+        if isinstance(node, dict | list):
+            node[int(key[-1]) if isinstance(node, list) else key[-1]] = number  # type: ignore[index]
+        else:
+            setattr(node, key[-1], number)
+    return changed
+
+
+def fixed_rules(experiment: Experiment) -> dict[str, Any]:
+    """The keys on which a state depends. A schedule over the whole run depends on its length."""
+    return {
+        ".".join(key): experiment.rounds if value == ALL_ROUNDS and key[0] != "data" else value
+        for key, value in flatten(experiment.config.as_dict()).items()
+        if not {key[0], ".".join(key[:2])} & set(RESUMABLE)
+    }

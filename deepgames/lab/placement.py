@@ -1,0 +1,72 @@
+"""Where a run's arrays live: one device, or a mesh over all of them. XLA does the rest."""
+
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax.experimental import multihost_utils
+from jax.sharding import AxisType, NamedSharding, PartitionSpec
+
+from deepgames.lab.problems import BadInput
+from deepgames.units.population import PopulationState, unit_axes
+
+AXIS = "devices"
+
+
+def is_writer() -> bool:
+    return jax.process_index() == 0
+
+
+def anyone(*flags: bool) -> list[bool]:
+    """Hosts must stop, and gather checkpoints, in the same round."""
+    if jax.process_count() == 1:
+        return list(flags)
+    return multihost_utils.process_allgather(np.array(flags)).any(axis=0).tolist()
+
+
+def is_key(leaf: Any) -> bool:
+    return jnp.issubdtype(leaf.dtype, jax.dtypes.prng_key)
+
+
+def keys_as_data(tree: Any) -> Any:
+    return jax.tree.map(lambda leaf: jax.random.key_data(leaf) if is_key(leaf) else leaf, tree)
+
+
+def keys_from_data(tree: Any, like: Any) -> Any:
+    return jax.tree.map(
+        lambda v, old: jax.random.wrap_key_data(v) if is_key(old) else v, tree, like
+    )
+
+
+class Placement:
+    def __init__(self, shard: str | None) -> None:
+        if shard is None and jax.process_count() > 1:
+            raise BadInput("train.shard: with several hosts, set it to batch, units or members.")
+        self.shard, self.devices = shard, jax.device_count() if shard else 1
+        self.mesh = jax.make_mesh((self.devices,), (AXIS,), (AxisType.Auto,)) if shard else None
+
+    def along(self, axis: int | None = None) -> NamedSharding | None:
+        spec = PartitionSpec() if axis is None else PartitionSpec(*[None] * axis, AXIS)
+        return None if self.mesh is None else NamedSharding(self.mesh, spec)
+
+    def of_state(self, shapes: Any, is_group: bool) -> Any:
+        """A sharding for each leaf of one member's state, or one for them all."""
+        if self.shard != "units":
+            return self.along(0 if self.shard == "members" and is_group else None)
+
+        def split(leaf: Any, axis: int) -> Any:
+            divides = leaf.ndim and leaf.shape[axis] % self.devices == 0
+            return self.along(axis + is_group if divides else None)
+
+        def place(node: Any) -> Any:
+            if isinstance(node, PopulationState):
+                return jax.tree.map(split, node, unit_axes(node))
+            return split(node, node.ndim - 1)
+
+        return jax.tree.map(place, shapes, is_leaf=lambda node: isinstance(node, PopulationState))
+
+    def of_batch(self, batch: Any) -> Any:
+        if self.shard != "batch":
+            return batch
+        return jax.lax.with_sharding_constraint(batch, self.along(0))

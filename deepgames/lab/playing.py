@@ -1,0 +1,110 @@
+"""Playing recorders to their ends: from the start, or from their checkpoints."""
+
+import contextlib
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+
+import jax
+
+from deepgames.lab.certificate.rerun import check_recording
+from deepgames.lab.checkpoints import restore_checkpoint
+from deepgames.lab.engine import Engine
+from deepgames.lab.experiment import Experiment
+from deepgames.lab.folder import create_folder, read_summary, refuse_existing, sole_writer
+from deepgames.lab.grouping import Family, families
+from deepgames.lab.numbers import fixed_rules
+from deepgames.lab.opening import require_same_data
+from deepgames.lab.placement import anyone, is_writer, keys_as_data
+from deepgames.lab.problems import BadInput
+from deepgames.lab.recorder import Progress, Recorder
+from deepgames.lab.tensorboard import require_tensorboard
+from deepgames.lab.training import OnProgress, stop_on_signal, train
+
+
+def plan(experiments: Sequence[Experiment]) -> list[Family]:
+    found = families(experiments)
+    for first in (experiments[family.groups[0][0]] for family in found):
+        check_recording(first)
+        if first.config.train.tensorboard:
+            require_tensorboard()
+    return found
+
+
+@contextlib.contextmanager
+def new_folder(out: Path | None, name: str) -> Iterator[Path]:
+    folder = create_folder(out, name) if is_writer() else out or Path("runs")
+    with held(folder):
+        if is_writer():
+            refuse_existing(folder)  # again, now that nobody else can be starting in it
+        yield folder
+
+
+def held(folder: Path) -> contextlib.AbstractContextManager[None]:
+    return sole_writer(folder) if is_writer() else contextlib.nullcontext()
+
+
+def recover(experiment: Experiment, folder: Path) -> Recorder:
+    """A recorder at the folder's last checkpoint. If the run has ended, it has its summary."""
+    recorder = Recorder(experiment, folder)
+    if not (folder / "summary.json").exists() and not (folder / "checkpoints").exists():
+        return recorder  # it was killed as it began
+    summary = read_summary(folder)
+    require_same_data(experiment, folder, summary)
+    if (stored := restore_checkpoint(folder, experiment.shapes)) is None:
+        if summary["status"] != "interrupted":
+            raise BadInput(f"{folder} has ended, but its checkpoints are gone, so it cannot go on.")
+        return recorder
+    progress, rules = Progress(**stored[1]), fixed_rules(experiment)
+    for key, old in progress.rules.items():
+        if rules.get(key) != old:
+            raise BadInput(
+                f"{key} was {old!r} when the checkpoint was made, and would now be "
+                f"{rules.get(key)!r}, which invalidates the state. Start a new run. (A schedule "
+                f"over `rounds` cannot be extended.)"
+            )
+    if experiment.rounds < progress.rounds:
+        raise BadInput(
+            f"train.epochs or train.rounds: that is {experiment.rounds:,} rounds, but the run has "
+            f"played {progress.rounds:,}. It can only be made longer."
+        )
+    for name, size in progress.log_sizes.items():
+        if not (folder / name).is_file() or (folder / name).stat().st_size < size:
+            raise BadInput(f"{folder / name} has lost rows since the checkpoint. Restore it.")
+    recorder.progress = progress
+    is_complete = summary["status"] == "finished" and summary["rounds"] == experiment.rounds
+    if is_complete or summary["status"] == "diverged":
+        recorder.summary = summary
+    else:
+        recorder.stored = jax.device_get(keys_as_data(stored[0]))
+    return recorder
+
+
+def play_all(
+    recorders: Sequence[Recorder], planned: Sequence[Family], on_progress: OnProgress | None
+) -> None:
+    """Play each recorder that has no summary yet, until all have ended or a signal comes."""
+    unfinished = {index for index, recorder in enumerate(recorders) if not recorder.summary}
+    anyone(False)  # no host may write until every host has read
+    total, done = sum(recorders[index].experiment.rounds for index in unfinished), 0
+    with stop_on_signal() as stop_asked:
+        for index in sorted(unfinished):
+            recorders[index].begin()
+        for family in planned:
+            engine = None
+            for group in family.groups:
+                own = {group.index(i): recorders[i] for i in group if i in unfinished}
+                if not own:
+                    continue
+                members = [recorders[index].experiment for index in group]
+                engine = engine or Engine(*members, traced=family.traced)
+                engine.take_up(members)
+
+                def advance(
+                    at: int, _: int, loss: float, before: int = done, size: int = len(own)
+                ) -> None:
+                    if on_progress:
+                        on_progress(before + at * size, total, loss)
+
+                if not train(engine, own, stop_asked, advance):
+                    return
+                done += len(own) * members[0].rounds

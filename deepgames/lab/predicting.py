@@ -1,0 +1,95 @@
+"""Applying a trained run, with its preprocessing, to new rows."""
+
+import json
+import sys
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+import jax
+import numpy as np
+import pandas as pd
+
+from deepgames.lab.build_network import build_network
+from deepgames.lab.catalogue import Catalogue
+from deepgames.lab.checkpoints import restore_checkpoint
+from deepgames.lab.config import load_config
+from deepgames.lab.data.new_rows import prepare_rows
+from deepgames.lab.folder import read_summary
+from deepgames.lab.problems import BadInput, blame
+from deepgames.lab.task import Task
+from deepgames.network.passes import run_pass
+
+CHUNK = 1000
+
+
+class Trained:
+    """A run's network: `model` and `variables` are plain Linen. It needs no training data."""
+
+    def __init__(self, folder: Path, plugins: Sequence[str | Path]) -> None:
+        self.summary, catalogue = read_summary(folder), Catalogue(plugins)
+        self.config = load_config(folder / "config.yaml", {}, catalogue)
+        with blame(folder / "preprocessing.json", OSError, ValueError):
+            self._preprocessing = known = json.loads((folder / "preprocessing.json").read_bytes())
+        self._task = Task.of(known["classes"], known["outputs"], self.config.error)
+        space_axes, rounds = len(known["shape"]) - 1, max(self.summary["rounds"], 1)
+        self.model = build_network(
+            self.config.network, self._task.outputs, space_axes, catalogue, rounds
+        )
+        x = np.zeros((1, *known["shape"]), np.float32)
+        others = dict(jax.eval_shape(self.model.init, jax.random.key(0), x))
+        like = {"params": others.pop("params"), "collections": others}
+        if (stored := restore_checkpoint(folder, like, part=True)) is None:
+            raise BadInput(f"{folder} has no checkpoint yet. Resume it first.")
+        self.variables = {"params": stored[0]["params"], **stored[0]["collections"]}
+        self._apply = jax.jit(lambda variables, x: run_pass(self.model, variables, x).outputs)
+
+    def predict(self, rows: Any, **reading: Any) -> pd.DataFrame:
+        """A row of predictions for each row of a file, a data frame or an array.
+
+        Classes give `prediction`, and each class's probability if the error defines one. Numbers
+        are in the target's own units. `reading` takes a table's keys, such as `decimal=","`.
+        `attrs["notes"]` says what had to be filled in.
+        """
+        x, notes = prepare_rows(rows, self._preprocessing, self.config.data, reading)
+        parts = [self._apply(self.variables, x[at : at + CHUNK]) for at in range(0, len(x), CHUNK)]
+        outputs = np.concatenate(parts)
+        if len(broken := np.flatnonzero(~np.isfinite(outputs).all(axis=1))):
+            raise BadInput(f"Row {broken[0]} overflows the network. Check its values.")
+        table = self._classes(outputs) if self._task.is_classification else self._numbers(outputs)
+        table.attrs["notes"] = notes
+        return table
+
+    def _classes(self, outputs: Any) -> pd.DataFrame:
+        classes, error = self._preprocessing["classes"], self._task.error_name
+        columns = {"prediction": np.array(classes)[np.asarray(self._task.predict_classes(outputs))]}
+        if error == "logistic" and self._task.outputs == 1:
+            outputs, error = np.concatenate([0 * outputs, outputs], axis=1), "cross_entropy"
+        if error == "cross_entropy":
+            shares = np.asarray(jax.nn.softmax(outputs)).T
+            columns |= {f"p({label})": p for label, p in zip(classes, shares, strict=True)}
+        return pd.DataFrame(columns)
+
+    def _numbers(self, outputs: np.ndarray) -> pd.DataFrame:
+        if target := self._preprocessing["target"]:
+            outputs = outputs * np.array(target["scale"]) + target["mean"]
+        many = [f"prediction_{index}" for index in range(outputs.shape[1])]
+        return pd.DataFrame(outputs, columns=many if len(many) > 1 else ["prediction"])
+
+
+def load(folder: str | Path, *, plugins: Sequence[str | Path] = ()) -> Trained:
+    """The network of a run's last checkpoint. Only a plugin's gates or monitors need `plugins`."""
+    return Trained(Path(folder), plugins)
+
+
+def write_predictions(predictions: pd.DataFrame, out: Path | None) -> None:
+    """As CSV, to a new file or to stdout."""
+    # A spreadsheet would run a label such as =SUM(A1) as a formula; an apostrophe keeps it text.
+    safe = predictions.replace(r"^([=@].|[-+].*[(|!])", r"'\1", regex=True)
+    if out is None:
+        safe.to_csv(sys.stdout, index=False)
+        return
+    with blame(f"--out {out} must be a new file in a folder that exists", OSError):
+        file = out.open("x", encoding="utf-8", newline="")
+    with file:
+        safe.to_csv(file, index=False)

@@ -1,0 +1,68 @@
+"""A sweep's results: a row a member, and means with intervals over seeds."""
+
+import json
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+import pandas as pd
+
+SEED_FIGURES = ("online_loss", "validation_loss", "validation_error", "test_loss", "test_error")
+
+
+def cell(value: Any) -> Any:
+    """A swept value, fit for one cell of a table."""
+    return json.dumps(value) if isinstance(value, dict | list) or value is None else value
+
+
+def result_row(
+    swept: dict[str, Any], seed: int, member: str, summary: dict[str, Any]
+) -> dict[str, Any]:
+    figures = {
+        k: v for k, v in summary.items() if not isinstance(v, dict | list) and k not in swept
+    }
+    own = {key: np.nan if value is None else value for key, value in figures.items()}
+    return {key: cell(value) for key, value in swept.items()} | {
+        "seed": seed,
+        **own,
+        "member": member,
+    }
+
+
+def half_width(values: np.ndarray) -> np.ndarray:
+    """Of the 95% Student's t interval for the mean over the first axis; NaN for one seed."""
+    from scipy import stats  # slow to import
+
+    if len(values) < 2:
+        return np.full(values.shape[1:], np.nan)
+    return stats.t.ppf(0.975, len(values) - 1) * values.std(axis=0, ddof=1) / np.sqrt(len(values))
+
+
+def summarise(results: pd.DataFrame, figures: Sequence[str] = SEED_FIGURES) -> pd.DataFrame:
+    """A row for each setting of the swept keys, with each figure's mean and `_ci` over seeds.
+
+    Means are over the seeds that finished. `best` marks the lowest mean validation error (then
+    validation loss) among settings whose seeds all finished. Test figures play no part in that.
+    """
+    keys = list(results.columns[: results.columns.get_loc("seed")])
+    rows = []
+    for setting, members in (
+        results.groupby(keys, sort=False, dropna=False) if keys else [((), results)]
+    ):
+        finished = members[members["status"] == "finished"]
+        row = dict(zip(keys, setting, strict=True)) | {
+            "seeds": len(members),
+            "finished": len(finished),
+        }
+        row["diverged"] = int((members["status"] == "diverged").sum())
+        for figure in dict.fromkeys([*figures, "validation_loss", "validation_error"]):
+            values = finished[figure].to_numpy(float)
+            row[figure] = values.mean() if len(values) else np.nan
+            row[f"{figure}_ci"] = float(half_width(values))
+        rows.append(row)
+    table = pd.DataFrame(rows)
+    eligible = table[(table["finished"] == table["seeds"]) & table["validation_loss"].notna()]
+    ranked = eligible.round({"validation_error": 12}).sort_values(
+        ["validation_error", "validation_loss"], kind="stable"
+    )
+    return table.assign(best=table.index.isin(ranked.index[:1]))

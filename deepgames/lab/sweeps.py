@@ -1,0 +1,130 @@
+"""A grid over any keys, and seeds. Each member is a run folder of its own."""
+
+import itertools
+import math
+import tempfile
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+import pandas as pd
+
+from deepgames.lab.catalogue import Catalogue
+from deepgames.lab.config import Source, load_config
+from deepgames.lab.folder import FORMAT, read_versioned, refuse_existing, write_json, write_table
+from deepgames.lab.grouping import Family
+from deepgames.lab.numbers import RESUMABLE
+from deepgames.lab.opening import prepare, require_changeable
+from deepgames.lab.placement import is_writer
+from deepgames.lab.playing import held, new_folder, plan, play_all, recover
+from deepgames.lab.problems import BadInput
+from deepgames.lab.recorder import Recorder
+from deepgames.lab.results import result_row
+from deepgames.lab.runs import Run, keep_data, name_of, resume_run, stage_data
+from deepgames.lab.training import OnProgress
+
+MAX_MEMBERS = 10_000
+MANIFEST = "sweep.json"
+
+
+def _settings(grid: Mapping[str, Sequence[Any]], seeds: int) -> list[dict[str, Any]]:
+    for key, values in grid.items():
+        if isinstance(values, str | Mapping) or not hasattr(values, "__len__") or not len(values):
+            raise BadInput(f"{key}: give a list of one or more values, as in {key}=A,B,C.")
+        if len(set(map(repr, values))) < len(values):
+            raise BadInput(f"{key}: a value is listed twice, which would count its runs twice.")
+    if seeds < 1 or (seeds > 1 and len(grid.get("seed", ())) > 1):
+        raise BadInput("--seeds must be 1 or more, and cannot go with a list in seed=.")
+    if (members := seeds * math.prod(map(len, grid.values()))) > MAX_MEMBERS:
+        raise BadInput(f"This grid has {members:,} members; a sweep may have {MAX_MEMBERS:,}.")
+    lists = [[v.item() if hasattr(v, "item") else v for v in values] for values in grid.values()]
+    return [dict(zip(grid, values, strict=True)) for values in itertools.product(*lists)]
+
+
+def _play(
+    folder: Path,
+    recorders: list[Recorder],
+    swept: list[dict[str, Any]],
+    planned: list[Family],
+    on_progress: OnProgress | None,
+) -> pd.DataFrame:
+    members = [
+        {"swept": own, "config": r.experiment.config.as_dict()}
+        for r, own in zip(recorders, swept, strict=True)
+    ]
+    if is_writer():
+        write_json(folder / MANIFEST, {"format": FORMAT, "members": members})
+    play_all(recorders, planned, on_progress)
+    results = pd.DataFrame(
+        result_row(own, r.experiment.config.seed, r.folder.name, r.summary)
+        for r, own in zip(recorders, swept, strict=True)
+    )
+    if is_writer():
+        write_table(folder / "results.csv", results)
+    results.attrs["folder"] = str(folder)
+    return results
+
+
+def sweep(
+    config: Source,
+    grid: Mapping[str, Sequence[Any]] | None = None,
+    *,
+    seeds: int = 1,
+    overrides: Mapping[str, Any] | None = None,
+    data: Any = None,
+    out: str | Path | None = None,
+    plugins: Sequence[str | Path] = (),
+    on_progress: OnProgress | None = None,
+) -> pd.DataFrame:
+    """Run every combination in `grid`, {dotted key: values}, with `seeds` seeds from the config's.
+
+    Returns `results.csv` as a frame, with the sweep's folder in `attrs["folder"]`. Members that
+    differ only in seed, or in numbers of the players, sets, penalties or gates, run under `vmap`.
+    """
+    out, catalogue, loaded = (
+        None if out is None else Path(out),
+        Catalogue(plugins),
+        dict[str, Any](),
+    )
+    refuse_existing(out if is_writer() else None)
+    with tempfile.TemporaryDirectory() as scratch:
+        fixed, experiments, swept = stage_data(data, overrides or {}, Path(scratch)), [], []
+        for setting in _settings(grid or {}, seeds):
+            first = load_config(config, fixed | setting, catalogue).seed
+            for seed in range(first, first + seeds):
+                experiments.append(
+                    prepare(config, fixed | setting | {"seed": seed}, catalogue, loaded)
+                )
+                swept.append({key: value for key, value in setting.items() if key != "seed"})
+        planned = plan(experiments)
+        with new_folder(out, f"{name_of(config)}-sweep") as folder:
+            keep_data(experiments, Path(scratch), folder)
+            recorders = [Recorder(e, folder / f"members/{i:04}") for i, e in enumerate(experiments)]
+            return _play(folder, recorders, swept, planned, on_progress)
+
+
+def member_folders(folder: Path) -> list[Path]:
+    """By number, not by what the manifest says, so that it cannot point outside the sweep."""
+    members = read_versioned(folder / MANIFEST)["members"]
+    return [folder / f"members/{index:04}" for index in range(len(members))]
+
+
+def resume(
+    folder: str | Path,
+    overrides: Mapping[str, Any] | None = None,
+    *,
+    plugins: Sequence[str | Path] = (),
+    on_progress: OnProgress | None = None,
+) -> Run | pd.DataFrame:
+    """Carry on a run or a sweep from its checkpoints, or extend it. Returns as `run` or `sweep`."""
+    folder, overrides = Path(folder), overrides or {}
+    if not (folder / MANIFEST).is_file():
+        return resume_run(folder, overrides, plugins, on_progress)
+    with held(folder):
+        members = read_versioned(folder / MANIFEST)["members"]
+        require_changeable(overrides, [key for key in RESUMABLE if key not in members[0]["swept"]])
+        catalogue, loaded = Catalogue(plugins), dict[str, Any]()
+        experiments = [prepare(m["config"], overrides, catalogue, loaded) for m in members]
+        planned = plan(experiments)
+        recorders = list(map(recover, experiments, member_folders(folder)))
+        return _play(folder, recorders, [m["swept"] for m in members], planned, on_progress)
