@@ -14,8 +14,11 @@ def _options(brief: bool) -> dict[str, Any]:
     """XLA's older CPU emitters compile several times faster. An XLA may not know these names."""
     if jax.default_backend() != "cpu":
         return {}
-    options: dict[str, Any] = {"xla_cpu_use_fusion_emitters": False}
-    options |= {"xla_backend_optimization_level": 0} if brief else {}
+    options: dict[str, Any] = {
+        "xla_cpu_use_fusion_emitters": False,
+        "xla_cpu_parallel_codegen_split_count": 1,  # or it queues behind a long compilation
+        "xla_backend_optimization_level": 0 if brief else 1,
+    }
     try:
         jax.jit(lambda: 0).lower().compile(options)
     except jax.errors.JaxRuntimeError:

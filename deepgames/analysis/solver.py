@@ -1,7 +1,8 @@
 """The best fixed weights against frozen examples, for many units at once, as a bracket.
 
 Any feasible point gives a lower bound on the gain; adding its Frank-Wolfe gap gives an upper one.
-So the bracket holds wherever the search stops. The search is spectral projected gradient
+So the bracket holds wherever the search stops. At a kink one tangent's bound stalls, so the bound
+is taken from a running blend of tangents. The search is spectral projected gradient
 (Birgin, Martínez and Raydan 2000), with a step and a stopping test for each unit.
 """
 
@@ -20,6 +21,8 @@ from deepgames.units.layout import Matrix
 from deepgames.units.ledger import ByIdentity, support_by_unit
 from deepgames.units.sets import ActionSet, norm
 
+BLENDS = (0.0, *(3.0**-k for k in range(8)))  # shares of the newest tangent that are tried
+GOLDEN = (5**0.5 - 1) / 2
 MEMORY = 10  # a step is kept if it beats the worst of this many recent points
 
 
@@ -54,6 +57,7 @@ class _Search(NamedTuple):
     recent: Array  # [MEMORY, players]: smoothed costs of the points kept
     step: Array
     smoothing: Array
+    blend: tuple[Array, Matrix]  # the offset and slope of an affine function below the cost
     best: Matrix
     lower: Array
     upper: Array
@@ -133,33 +137,54 @@ def _solve(
             both += jnp.where(woke, by_player(jax.vmap(penalty, 1)(w)) - problem.paid, 0)
         return jnp.sum(both[0]), (both[0], both[1])
 
+    def blended(old: Any, new: Any, is_first: Array) -> tuple[Any, Array]:
+        """The best blend of two minorants, and its bound on the gain."""
+        old = jax.tree.map(functools.partial(jnp.where, is_first), new, old)
+
+        def mix(share: Array) -> Any:
+            return jax.tree.map(lambda a, b: jnp.where(share > 0, a + share * (b - a), a), old, new)
+
+        def bound(share: Array) -> Array:
+            offset, slope = mix(share)
+            most = by_player(support_by_unit(within, -slope, problem.reach)) - offset
+            return jnp.where(jnp.isfinite(most), most, jnp.inf)
+
+        tried = jnp.array(BLENDS, problem.start.dtype)
+        bounds = jax.vmap(bound)(tried)
+        return mix(tried[jnp.argmin(bounds, axis=0)]), jnp.min(bounds, axis=0)
+
     def advance(s: _Search) -> _Search:
         w = project(s.w - s.step * s.gradient)
         gradient, (cost, true_cost) = jax.grad(costs, has_aux=True)(w, s.smoothing)
-        gap = dot(gradient, w) + by_player(support_by_unit(within, -gradient, problem.reach))
-        gap = jnp.maximum(gap, 0)
+        tangent = cost - dot(gradient, w), gradient
+        blend, upper = blended(s.blend, tangent, s.turn == 0)
         moved, turned = w - s.w, gradient - s.gradient
         curvature, is_first = dot(moved, turned), jnp.isinf(s.recent[0])
         kept = cost <= jnp.max(s.recent, axis=0) + rounding
-        # Alternating Barzilai and Borwein's long and short steps damps the swings of either.
+        # Mixing Barzilai and Borwein's long and short steps damps the swings of either. Strict
+        # alternation can lock into a cycle, so the order has no period.
         spectral = jnp.where(
-            s.turn % 2 == 0, dot(moved, moved) / curvature, curvature / dot(turned, turned)
+            s.turn * GOLDEN % 1 < 0.5,
+            dot(moved, moved) / curvature,
+            curvature / dot(turned, turned),
         )
         step = jnp.where(is_first, s.step, jnp.where(curvature > 0, spectral, 4 * s.step))
         longest = 1e3 * jnp.sqrt((1 + dot(w, w)) / (dot(gradient, gradient) + 1e-30))
         step = jnp.where(kept, jnp.minimum(step, longest), s.step / 4)
         recent = jnp.where(is_first, cost, jnp.concatenate([cost[None], s.recent[:-1]]))
         # Once the smoothing costs more than the search has left to find, sharpen it and restart.
-        sharpen = kept & (gap < true_cost - cost) & (s.smoothing > 100 * eps)
+        left = jnp.maximum(upper + cost, 0)
+        sharpen = kept & (left < true_cost - cost) & (s.smoothing > 100 * eps)
         return _Search(
             w=jnp.where(kept, w, s.w),
             gradient=jnp.where(kept, gradient, s.gradient),
             recent=jnp.where(sharpen, jnp.inf, jnp.where(kept, recent, s.recent)),
             step=step,
             smoothing=jnp.where(sharpen, s.smoothing / 2, s.smoothing),
+            blend=blend,
             best=jnp.where(-true_cost > s.lower, w, s.best),
             lower=jnp.fmax(s.lower, -true_cost),
-            upper=jnp.fmin(s.upper, jnp.where(jnp.isfinite(cost), gap - cost, jnp.inf)),
+            upper=upper,
             turn=s.turn + 1,
         )
 
@@ -176,6 +201,7 @@ def _solve(
         jnp.tile(unknown, (MEMORY, 1)),
         ones,
         ones,
+        (0 * ones, 0 * start),
         start,
         -unknown,
         unknown,
