@@ -14,6 +14,11 @@ import deepgames as dg
 from deepgames import monitors as m
 
 ROUNDS, SEEDS = 2000, 4
+# The programs are small, so compiling is most of the cost.
+jit = functools.partial(
+    jax.jit,
+    compiler_options={"xla_backend_optimization_level": 0, "xla_cpu_use_fusion_emitters": False},
+)
 
 
 def first_sign(context):
@@ -49,7 +54,7 @@ def problem(name):
 @functools.cache
 def compiled(name):
     keys = jax.random.split(jax.random.key(0), SEEDS)
-    return functools.partial(jax.jit(jax.vmap(functools.partial(m.play, TABLE[name][0]))), keys)
+    return functools.partial(jit(jax.vmap(functools.partial(m.play, TABLE[name][0]))), keys)
 
 
 def assert_distributions(choices):
@@ -118,7 +123,7 @@ def test_with_no_key_the_choice_is_greedy_and_certain(name):
     monitor, arms, contextual = TABLE[name]
     contexts = m.Context(jnp.array([[-0.8, 0.0], [0.8, 0.0]]), jnp.zeros(2, int))
     greedy = jax.vmap(jax.vmap(lambda s, c: monitor.choose(s, c, None), (None, 0)), (0, None))
-    choices = jax.jit(greedy)(compiled(name)(*problem(name)[:2]).state, contexts)
+    choices = jit(greedy)(compiled(name)(*problem(name)[:2]).state, contexts)
     best = [[0, 1] if contextual else [1, 1]] * SEEDS
     assert choices.arm.tolist() == best
     np.testing.assert_array_equal(choices.probabilities, np.eye(arms)[best])
@@ -129,7 +134,7 @@ def short_play(monitor, arms=3):
     rng = np.random.RandomState(1)
     x, outcomes, rules = rng.normal(size=(40, 2)), rng.rand(40, arms), rng.randint(arms, size=40)
     history = jax.device_get(
-        jax.jit(functools.partial(m.play, monitor))(jax.random.key(0), x, outcomes, rules)
+        jit(functools.partial(m.play, monitor))(jax.random.key(0), x, outcomes, rules)
     )
     arm = history.choices.arm
     columns = range(1, 41), np.c_[x, np.ones(40)], rules, arm, outcomes[range(40), arm]
