@@ -11,5 +11,7 @@ network:
             player: {name: optax.adam, learning_rate: 0.01}
             exploration: 0.05
             loss_range: [0, 10]
-player: {name: optax.adam, learning_rate: 0.01}
+player:
+  name: optax.adam
+  learning_rate: {name: optax.cosine_decay_schedule, init_value: 0.1, decay_steps: rounds}
 train: {epochs: 10, batch_size: 8}
