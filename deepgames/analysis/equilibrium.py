@@ -23,7 +23,8 @@ def equilibrium(state: Any, within: Sets = None) -> Equilibrium:
     convex losses. A dead network is in equilibrium, so read them beside the loss.
     """
     external = waking_regret(state, within)
-    linear = linear_regret(state, within) if find_states(state, MomentsState) else {}
+    is_tracked = any(link.moments for link in find_states(state, MomentsState))
+    linear = linear_regret(state, within) if is_tracked else {}
     coarse = jnp.concatenate(list(external.values()), axis=-1).max(axis=-1)
     if linear.keys() != external.keys():
         return Equilibrium(coarse, None)
