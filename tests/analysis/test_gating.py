@@ -1,0 +1,43 @@
+"""Wake shares and switches, against comparisons made in NumPy."""
+
+import flax.linen as nn
+import numpy as np
+import pytest
+
+import deepgames as dg
+from tests.analysis.solves import as_layer, with_ones
+
+RNG = np.random.default_rng(0)
+X, CHECKPOINTS = RNG.normal(size=(23, 4, 2)), RNG.normal(size=(3, 3, 3))
+CHECKPOINTS[:, -1, 1] = -100  # unit 1 is dead
+GATES = [dg.gates.relu(), dg.gates.max_pool(2), dg.gates.dropout(0.5)]
+MODEL = nn.Sequential([dg.Layer(nn.Conv(3, (1,)), GATES)])
+VARIABLES = [{"params": {"layers_0": {"kernel": w[None, :-1], "bias": w[-1]}}} for w in CHECKPOINTS]
+
+
+def awake(weights):
+    z = (with_ones(X) @ weights).reshape(23, 2, 2, 3)
+    return ((z > 0) & (z == z.max(axis=2, keepdims=True))).reshape(-1, 3)
+
+
+def test_wake_shares_count_pool_winners_and_show_dead_units():
+    shares = dg.wake_shares(MODEL, VARIABLES[0], X, chunk=10)["layers_0"]
+    np.testing.assert_allclose(shares, awake(CHECKPOINTS[0]).mean(axis=0), rtol=1e-6)
+    assert np.flatnonzero(shares == 0).tolist() == [1]
+
+
+def test_switches_are_counted_between_successive_checkpoints():
+    expected = np.diff([awake(weights) for weights in CHECKPOINTS], axis=0).mean(axis=1)
+    found = dg.gate_switches(MODEL, VARIABLES, X, chunk=10)["layers_0"]
+    np.testing.assert_allclose(found, expected, rtol=1e-6)
+
+
+def test_what_has_no_gates_to_watch_is_refused():
+    with pytest.raises(ValueError, match="only in a dg.Layer"):
+        dg.wake_shares(nn.Dense(3), {"params": as_layer(CHECKPOINTS[0])}, X)
+    with pytest.raises(ValueError, match="at least one example"):
+        dg.wake_shares(MODEL, VARIABLES[0], X[:0])
+    with pytest.raises(ValueError, match="chunk"):
+        dg.wake_shares(MODEL, VARIABLES[0], X, chunk=0)
+    with pytest.raises(ValueError, match="two checkpoints"):
+        dg.gate_switches(MODEL, VARIABLES[:1], X)
