@@ -24,7 +24,7 @@ from deepgames.units.referee import Sets, sets_by_layer
 from deepgames.units.sets import ActionSet, is_outside
 from deepgames.units.sums import inner
 
-Radii = Mapping[str, Array] | None
+Radii = Mapping[str, Array | np.ndarray] | None
 TOGETHER = "layer"  # in place of a list of units: the layer as one player
 
 

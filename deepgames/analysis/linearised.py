@@ -125,7 +125,7 @@ def can_factor(forward: Forward, params: Any, layers: Roster, layer: str) -> boo
 
 
 def linearise(
-    forward: Forward, params: Any, layers: Roster, layer: str, units: Array, factored: bool
+    forward: Forward, params: Any, layers: Roster, layer: str, units: Any, factored: bool
 ) -> Linearised:
     own, outputs = layers.split(params)[layer][:, units], forward(params)
     slopes: Factored | Explicit

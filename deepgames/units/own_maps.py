@@ -50,7 +50,8 @@ def track_maps(
 
 def map_regret(state: Any) -> dict[str, Array]:
     """Each unit's waking regret against the best of the maps given to `track_maps`."""
-    links, ledger, regrets = find_states(state, MapsState), accounts(state), {}
+    links, ledger = find_states(state, MapsState), accounts(state)
+    regrets: dict[str, Array] = {}
     if not links:
         raise ValueError("This state tracks no maps. Chain dg.track_maps(maps), or pass track=.")
     for name, sums in (item for link in links for item in link.advantages.items()):

@@ -123,7 +123,7 @@ def gaps_at(experiment: Experiment, state: GameState) -> dict[str, Any]:
         return game.apply(state.replace(params=params), x)
 
     problem = apply, game.error, params, data
-    everyone = {name: np.ones(layer.units, bool) for name, layer in layers.items()}
+    everyone: Any = {name: np.ones(layer.units, bool) for name, layer in layers.items()}
 
     def kkt_gaps(grads: Any, state: GameState) -> Any:
         grads = game._penalise(grads, state, everyone)
