@@ -75,8 +75,9 @@ class Evaluator:
         real = jnp.ones(len(jax.tree.leaves(x)[0]), bool) if mask is None else mask
 
         def cost(forward: Pass, name: str, place: int, monitor: Array) -> Array:
-            prices = sum(call.decisions[place].price[:, monitor] for call in forward.calls[name])
-            return self.game.error(forward.outputs, y) + prices.reshape(len(real), -1).sum(axis=1)
+            prices = [call.decisions[place].price[:, monitor] for call in forward.calls[name]]
+            paid = sum(each.reshape(len(real), -1).sum(axis=1) for each in prices)
+            return self.game.error(forward.outputs, y) + paid
 
         for ((name, place), (count, own)), total in zip(self.gates.items(), totals[1], strict=True):
 
