@@ -57,3 +57,15 @@ def fixed_rules(experiment: Experiment) -> dict[str, Any]:
         for key, value in flatten(experiment.config.as_dict()).items()
         if not {key[0], ".".join(key[:2])} & set(RESUMABLE)
     }
+
+
+def chosen_keys(experiment: Experiment) -> list[str]:
+    """Keys that are not at a default. A later version may add defaults, but not these."""
+    stated = flatten(experiment.config.model_dump(by_alias=True, exclude_defaults=True))
+
+    def is_default(key: Key) -> bool:
+        if key[-2:-1] != ("player",) or (name := stated.get((*key[:-1], "name"))) is None:
+            return False
+        return experiment.catalogue.defaults("player", name).get(key[-1]) == stated[key]
+
+    return [".".join(key) for key in stated if not is_default(key)]

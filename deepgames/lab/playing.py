@@ -12,7 +12,7 @@ from deepgames.lab.engine import Engine
 from deepgames.lab.experiment import Experiment
 from deepgames.lab.folder import create_folder, read_summary, refuse_existing, sole_writer
 from deepgames.lab.grouping import Family, families
-from deepgames.lab.numbers import fixed_rules
+from deepgames.lab.numbers import chosen_keys, fixed_rules
 from deepgames.lab.opening import require_same_data
 from deepgames.lab.placement import anyone, is_writer, keys_as_data
 from deepgames.lab.problems import BadInput
@@ -55,8 +55,8 @@ def recover(experiment: Experiment, folder: Path) -> Recorder:
             raise BadInput(f"{folder} has ended, but its checkpoints are gone, so it cannot go on.")
         return recorder
     progress, rules = Progress(**stored[1]), fixed_rules(experiment)
-    for key, old in progress.rules.items():
-        if rules.get(key) != old:
+    for key in [*progress.rules, *chosen_keys(experiment)]:
+        if rules.get(key) != (old := progress.rules.get(key)):
             raise BadInput(
                 f"{key} was {old!r} when the checkpoint was made, and would now be "
                 f"{rules.get(key)!r}, which invalidates the state. Start a new run. (A schedule "

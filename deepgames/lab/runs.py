@@ -13,7 +13,7 @@ import pandas as pd
 from deepgames.lab.catalogue import Catalogue
 from deepgames.lab.config import Source
 from deepgames.lab.experiment import Experiment
-from deepgames.lab.folder import read_summary, refuse_existing
+from deepgames.lab.folder import LOCK, read_summary, refuse_existing
 from deepgames.lab.numbers import RESUMABLE
 from deepgames.lab.opening import prepare, require_changeable
 from deepgames.lab.placement import is_writer
@@ -21,6 +21,8 @@ from deepgames.lab.playing import held, new_folder, plan, play_all, recover
 from deepgames.lab.problems import blame
 from deepgames.lab.recorder import Recorder
 from deepgames.lab.training import OnProgress
+
+TARGET = "(target)"  # the column that holds y, when x is a data frame
 
 
 @dataclasses.dataclass(frozen=True)
@@ -40,6 +42,12 @@ def stage_data(data: Any, overrides: Mapping[str, Any], scratch: Path) -> dict[s
     if data is None:
         return dict(overrides)
     with blame("data", ValueError, TypeError):
+        if isinstance(data, tuple | list) and data and isinstance(data[0], pd.DataFrame):
+            x, y = data
+            if np.ndim(y) == 1:  # keep the columns' names and kinds
+                data = x.copy()
+                data.insert(x.shape[1], TARGET, np.asarray(y))
+                overrides = {**overrides, "data.target": TARGET}
         if isinstance(data, pd.DataFrame):
             data.rename(columns=str).to_parquet(path := scratch / "data.parquet", index=False)
         else:
@@ -92,7 +100,8 @@ def resume_run(
     plugins: Sequence[Any],
     on_progress: OnProgress | None,
 ) -> Run:
-    if not (folder / ".lock").exists() or (folder / "summary.json").exists():
+    was_begun = (folder / LOCK).exists() and (folder / "config.yaml").exists()
+    if not was_begun or (folder / "summary.json").exists():
         read_summary(folder)
     require_changeable(overrides, RESUMABLE)
     with held(folder):

@@ -24,7 +24,7 @@ def _grouped(mark: str) -> str:
 
 def as_text(column: pd.Series, missing: Collection[str]) -> pd.Series:
     """Stripped text, with NaN where a cell is missing. The number 1.0 reads as "1"."""
-    text = column.astype(str).str.strip()
+    text = column.astype(str).str.strip().str.normalize("NFC")
     if column.dtype.kind == "f":
         text = text.str.removesuffix(".0")
     return text.mask(column.isna() | text.isin([*MISSING, *missing]))
@@ -67,8 +67,7 @@ def as_numbers(
 ) -> pd.Series | None:
     """The column as floats, or None if it holds categories. With `must`, it may not."""
     if column.dtype.kind in "iuf":
-        codes = pd.to_numeric(pd.Series(list(missing), dtype=object), errors="coerce")
-        numbers = column.astype(float).mask(column.isin(codes))
+        numbers = column.astype(float)
     else:
         text = as_text(column, missing)
         numbers, present = _parse(text, decimal, grouping), text.dropna()
@@ -81,6 +80,8 @@ def as_numbers(
                 f"{decimal!r}. Correct it, set data.decimal, or list the text in data.missing or "
                 f"the column in data.categorical or data.ignore."
             )
+    codes = pd.to_numeric(pd.Series(list(missing), dtype=object), errors="coerce")
+    numbers = numbers.mask(numbers.isin(codes))  # -999 also stands for -999.0
     if (huge := numbers.abs() > np.finfo(np.float32).max).any():
         raise ValueError(f"{_where(column, huge)}, which float32 cannot hold. Correct it.")
     return numbers
@@ -95,10 +96,11 @@ def as_categories(column: pd.Series, missing: Collection[str], *, asked: bool) -
             f"List it in data.ignore, or in data.categorical."
         )
     spellings = text.dropna().drop_duplicates()
-    twins = spellings.str.casefold().duplicated() & (spellings.str.len() > 1)
+    bare = spellings.str.normalize("NFKC").str.casefold().str.rstrip(".")
+    twins = bare.duplicated() & (spellings.str.len() > 1)
     if not asked and twins.any():
         raise ValueError(
-            f"{_where(spellings, twins)}, which differs from another value only in case. Spell "
-            f"them alike, or list the column in data.categorical."
+            f"{_where(spellings, twins)}, which differs from another value only in case, width "
+            f"or a full stop. Spell them alike, or list the column in data.categorical."
         )
     return text

@@ -63,8 +63,12 @@ def _has_header(rows: Rows, missing: set[str]) -> bool:
             by_text.append(cell not in column)
     # A first example may be the only one of its kind in a column, but hardly in most columns.
     votes = by_number or by_text
-    if votes and (all(votes) or sum(votes) <= (0 if by_number else len(votes) // 4)):
-        return all(votes)
+    if votes and all(votes):
+        return True
+    # Columns may be named by numbers, such as years. Then only the text columns show a header.
+    is_new_text = bool(by_text) and all(by_text)
+    if votes and not is_new_text and sum(votes) <= (0 if by_number else len(votes) // 4):
+        return False
     raise ValueError(
         f"line {rows[0][0]} might be a header or an example. Set data.header to true or false."
     )
@@ -97,7 +101,8 @@ def read_delimited(
         named = [
             at
             for at, (_, cells) in enumerate(rows[:20])
-            if wanted & set(cells) and len(cells) >= width - 1 > 0 and sum(map(bool, cells)) > 1
+            if (wanted & set(cells) and len(cells) >= width - 1 > 0 and sum(map(bool, cells)) > 1)
+            or (wanted and cells == names)
         ]
         titles = named[0] if named and config.header is not False else 0
         while not named and titles < len(rows) and _is_title(rows[titles][1], width):

@@ -12,10 +12,12 @@ from deepgames.lab.data.files import format_of, read_table
 from deepgames.lab.data.idx import read_idx
 from deepgames.lab.data.load import pooled
 from deepgames.lab.data.tables import tidy
-from deepgames.lab.problems import blame
+from deepgames.lab.problems import BadInput, blame
 from deepgames.lab.schema import DataConfig
+from deepgames.units.checks import unknown
 
 Known = dict[str, Any]  # the run's preprocessing.json
+READING_KEYS = ("format", "separator", "decimal", "header", "skip", "encoding", "missing")
 
 
 def _read(path: Path, known: Known, config: DataConfig, notes: list[str]) -> Any:
@@ -92,6 +94,8 @@ def prepare_rows(
     is_file = isinstance(rows, str | Path)
     with blame(rows if is_file else "rows", ValueError, OSError):
         inherited = trained_on.model_dump(include={"missing", "decimal", "encoding"})
+        for key in sorted(reading.keys() - READING_KEYS):
+            raise BadInput(f"data.{key}: {unknown('key for reading rows', key, READING_KEYS)}")
         config = DataConfig.model_validate(inherited | reading)
         rows = _read(Path(rows), known, config, notes) if is_file else rows
         if not len(rows):

@@ -60,6 +60,8 @@ def targets(values: Any, task: str | None, notes: list[str]) -> tuple[np.ndarray
     classes, y = np.unique(values.astype(np.int64) if is_whole else values, return_inverse=True)
     if values.ndim != 1 or len(classes) < 2:
         raise ValueError("classification needs one label an example, and two or more classes.")
+    if lone := classes[np.bincount(y) == 1].tolist():
+        notes.append(f"{len(lone)} class(es) have one example only. Check for a slip: {lone[:5]}.")
     return y.astype(np.int32), classes.tolist()
 
 
