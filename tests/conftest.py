@@ -1,5 +1,14 @@
+import os
+
 import jax
 import pytest
+
+# The command line caches compilations in the user's home. Tests must neither read nor write that.
+os.environ["JAX_ENABLE_COMPILATION_CACHE"] = "false"
+jax.config.update("jax_enable_compilation_cache", False)
+# A GPU's default rounds float32 products to TF32, which no comparison with NumPy would survive.
+os.environ["XLA_PYTHON_CLIENT_PREALLOCATE"] = "false"
+jax.config.update("jax_default_matmul_precision", "highest")
 
 
 @pytest.fixture

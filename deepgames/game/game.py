@@ -11,6 +11,7 @@ from flax import struct
 from jax import Array
 
 from deepgames.game.monitoring import choices, teach_monitors
+from deepgames.game.one_kernel import scan_rounds
 from deepgames.game.rules import agreed_sets, any_whole, check_early, only_layer
 from deepgames.network.layer import MONITORS
 from deepgames.network.passes import (
@@ -23,7 +24,7 @@ from deepgames.network.passes import (
 )
 from deepgames.units.layout import Layout, Roster, by_layer, path_names, roster
 from deepgames.units.ledger import track_regret
-from deepgames.units.population import Players, per_unit
+from deepgames.units.population import Players, per_unit, players_by_layer
 from deepgames.units.referee import Sets, referee, start_within
 from deepgames.units.sums import Sum
 
@@ -156,11 +157,13 @@ class Game:
 
     def _links(self, params: Any) -> optax.GradientTransformationExtraArgs:
         sets = self._sets(params)
+        players = players_by_layer(self.player, sets)
+        watched = {n: s for n, s in sets.items() if not getattr(players[n], "stays_within", False)}
         return optax.chain(
             track_regret(within=sets, layout=self.layout),
             *self.track,
             self._population,
-            referee(sets, layout=self.layout),
+            referee(watched, layout=self.layout),
         )
 
     def init(
@@ -206,6 +209,13 @@ class Game:
         "choices", {layer: [each monitored gate's `Choice`, with axes (examples, monitors)]}.
         """
         return self._step(state, batch, None if mask is None else jnp.asarray(mask, bool), None)
+
+    def play(self, state: GameState, batches: Batch) -> tuple[GameState, dict[str, Any]]:
+        """Scan `step` over the first axis of `batches`, stacking the metrics.
+
+        Under `jit` on the CPU, it is about twice as fast as `lax.scan` for a very small network.
+        """
+        return scan_rounds(self.step, state, batches)
 
     def _step(
         self, state: GameState, batch: Batch, mask: Array | None, script: Script | None

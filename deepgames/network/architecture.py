@@ -46,12 +46,18 @@ class Network(nn.Module):
 
     nodes: Sequence[Node]
     outputs: Sequence[str]
+    dtype: Any = None  # in which to compute; parameters and outputs keep their own
 
     @nn.compact
     def __call__(self, x: Array) -> Array:
-        values: dict[Any, Any] = {INPUT: x, None: None}
+        values: dict[Any, Any] = {
+            INPUT: x if self.dtype is None else x.astype(self.dtype),
+            None: None,
+        }
         for node in self.nodes:
             joined = _join(node, [values[source] for source in node.sources])
-            layer = Layer(node.affine, node.gates, name=node.name)
+            affine = node.affine and node.affine.clone(dtype=self.dtype)
+            layer = Layer(affine, node.gates, name=node.name)
             values[node.name] = layer(joined, values[node.plus])
-        return jnp.concatenate([_flat(values[name]) for name in self.outputs], axis=-1)
+        outputs = jnp.concatenate([_flat(values[name]) for name in self.outputs], axis=-1)
+        return outputs if self.dtype is None else outputs.astype(x.dtype)

@@ -144,7 +144,7 @@ class Layer(nn.Module):
     def _consult(
         self, gate: Monitored, index: int, inputs: Array, z: Array, key: Array | None, cue: Cue
     ) -> tuple[Move, Decision]:
-        own = [self.get_variable("params", role) for role in ("kernel", "bias")]
+        own: list[Any] = [self.get_variable("params", role) for role in ("kernel", "bias")]
         rows = [leaf.reshape(-1, leaf.shape[-1]) for leaf in jax.tree.leaves(own)]
         weights = jnp.concatenate(rows or [jnp.zeros((0, z.shape[-1]))])
         context = jax.lax.stop_gradient(gate.contexts(inputs, z, weights))

@@ -14,6 +14,7 @@ from deepgames.players.matching import (
 )
 from deepgames.players.newton import exp_concavity, nprop, nprop_theorem
 from deepgames.players.optimism import optimistic_ogd
+from deepgames.players.shared_newton import nprop_shared
 from deepgames.players.swap import blum_mansour
 
 __all__ = [
@@ -29,6 +30,7 @@ __all__ = [
     "exp_concavity",
     "exponential_weights",
     "nprop",
+    "nprop_shared",
     "nprop_theorem",
     "ogd",
     "ogd_adaptive",

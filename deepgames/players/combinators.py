@@ -109,6 +109,7 @@ def chain(*links: Any) -> Any:
             "Pass within= to the player, and drop the projection."
         )
     acting = [i for i, link in enumerate(links) if not getattr(link, "only_watches", False)]
+    facts["stays_within"] = bool(acting) and getattr(links[acting[-1]], "stays_within", False)
     if len(acting) == 1:
         (place,) = acting
         facts["bound_on"] = getattr(links[place], "bound_on", "external")

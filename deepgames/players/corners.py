@@ -9,7 +9,7 @@ from jax import Array
 
 from deepgames.units.player import Described, vector_player
 from deepgames.units.sets import ActionSet, L1Ball, Simplex, bring_inside
-from deepgames.units.sums import inner
+from deepgames.units.sums import column_sums, inner
 
 # A number for each corner: (plus, minus) on the L1 ball, one vector on the simplex. Keeping the
 # halves apart spares a concatenation in every round.
@@ -26,7 +26,7 @@ class CornerRule(NamedTuple):
 
 
 def total(values: ByCorner) -> Array:
-    return jnp.sum(sum(values[1:], values[0]))
+    return column_sums(sum(values[1:], values[0]))
 
 
 def corner_radius(within: ActionSet, player: str) -> Any:
@@ -55,7 +55,7 @@ def mixture_of(within: ActionSet, w: Array) -> ByCorner:
     return jax.nn.relu(w) / within.radius + slack, jax.nn.relu(-w) / within.radius + slack
 
 
-def corner_player(rule: CornerRule, within: ActionSet) -> Described:
+def corner_player(rule: CornerRule, within: ActionSet, **facts: Any) -> Described:
     def move(g: Array, state: Any, w: Array) -> tuple[Array, Any]:
         state = rule.learn(state, corner_losses(within, g), inner(g, w))
         masses = rule.masses(state)
@@ -70,4 +70,5 @@ def corner_player(rule: CornerRule, within: ActionSet) -> Described:
         within,
         rule=rule,
         bound=None if bound is None else lambda state, _: bound(state),
+        **facts,
     )

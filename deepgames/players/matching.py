@@ -56,7 +56,7 @@ def _matching(
         return jnp.sqrt(state.squares.value)
 
     rule = CornerRule(start, learn, masses, bound if discount is None else None)
-    return corner_player(rule, within)
+    return corner_player(rule, within, by_columns=True)
 
 
 def regret_matching(within: ActionSet, first_step: float = 0.3) -> Described:

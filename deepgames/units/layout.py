@@ -12,6 +12,7 @@ from jax import Array
 from jaxtyping import Float
 
 from deepgames.units.checks import unknown
+from deepgames.units.sums import column_sums, wide
 
 Layout = Mapping[str, Sequence[int] | int]
 Matrix = Float[Array, "d units"]
@@ -59,6 +60,16 @@ class LayerEntry:
                 for leaf, value in zip(self.leaves, values, strict=True)
             ]
         )
+
+    def inner(self, a: Sequence[Array], b: Sequence[Array]) -> Array:
+        """Each unit's inner product, straight from the leaves, so that no matrix is built."""
+        parts = []
+        for leaf, one, other in zip(self.leaves, a, b, strict=True):
+            dtype = wide(leaf.dtype)
+            product = jnp.asarray(one, dtype) * jnp.asarray(other, dtype)
+            rows = jnp.transpose(product, leaf.order).reshape(leaf.rows, self.units)
+            parts.append(rows[0] if leaf.rows == 1 else column_sums(rows))
+        return sum(parts[1:], parts[0])
 
     def from_matrix(self, matrix: Matrix) -> list[Array]:
         values, start = [], 0

@@ -9,10 +9,13 @@ import optax
 from jax import Array
 
 from deepgames.units.alarm import Awake, own_share, refuse_misspelt_awake, who_is_awake
-from deepgames.units.layout import Layout, Matrix, roster
+from deepgames.units.layout import LayerEntry, Layout, Matrix, roster
 from deepgames.units.referee import Sets, sets_by_layer
 from deepgames.units.sets import BUILT_IN, ActionSet, norm
-from deepgames.units.sums import Sum, inner, wide
+from deepgames.units.sums import Sum, wide
+
+# Keeping Σ g is bound by memory traffic, so its compensation is settled only now and then.
+SETTLE_EVERY = 16
 
 
 @jax.tree_util.register_static
@@ -36,6 +39,7 @@ class Account(NamedTuple):
     gradients: Sum  # Σ g
     played: Sum  # Σ <g, w>
     reach: Array  # the largest ‖w‖² played
+    clock: Array  # rounds since Σ g was last settled
     within: Any
 
     @property
@@ -56,19 +60,26 @@ class LedgerState(NamedTuple):
 def open_account(weights: Matrix, within: ActionSet | None) -> Account:
     units, dtype = weights.shape[1:], wide(weights.dtype)
     sums = Sum.zeros(weights.shape, dtype), Sum.zeros(units, dtype)
-    return Account(jnp.zeros(units, jnp.int32), *sums, jnp.zeros(units, dtype), None).judged_in(
-        within
+    clock, reach = jnp.zeros((), jnp.int32), jnp.zeros(units, dtype)
+    return Account(jnp.zeros(units, jnp.int32), *sums, reach, clock, None).judged_in(within)
+
+
+def enter_round(
+    account: Account, layer: LayerEntry, grads: list[Array], weights: list[Array], awake: Array
+) -> Account:
+    term = jnp.where(awake, layer.to_matrix(grads).astype(account.reach.dtype), 0)
+    clock = (account.clock + 1) % SETTLE_EVERY
+    gradients, _ = jax.lax.while_loop(  # of at most one turn; `cond` would always run under vmap
+        lambda carry: carry[1],
+        lambda carry: (carry[0].add(jnp.zeros(())), jnp.array(False)),
+        (account.gradients.defer(term), clock == 0),
     )
-
-
-def enter_round(account: Account, grads: Matrix, weights: Matrix, awake: Array) -> Account:
-    weights = weights.astype(account.reach.dtype)
-    grads = jnp.where(awake, grads.astype(weights.dtype), 0)
     return account._replace(
         rounds=account.rounds + awake.astype(jnp.int32),
-        gradients=account.gradients.add(grads),
-        played=account.played.add(inner(grads, weights)),
-        reach=jnp.maximum(account.reach, jnp.where(awake, inner(weights, weights), 0)),
+        gradients=gradients,
+        played=account.played.add(jnp.where(awake, layer.inner(grads, weights), 0)),
+        reach=jnp.maximum(account.reach, jnp.where(awake, layer.inner(weights, weights), 0)),
+        clock=clock,
     )
 
 
@@ -119,10 +130,13 @@ def track_regret(
             raise ValueError("track_regret needs the weights: call update(grads, state, params).")
         refuse_misspelt_awake(extra)
         layers = roster(updates, layout=layout)
-        grads, weights = layers.split(updates), layers.split(params)
-        alarm = who_is_awake(grads, own_share(awake, updates))
+        grads, weights = layers.group(updates), layers.group(params)
+        alarm = who_is_awake(layers.split(updates), own_share(awake, updates))
         return updates, LedgerState(
-            {n: enter_round(state.accounts[n], grads[n], weights[n], alarm[n]) for n in layers}
+            {
+                n: enter_round(state.accounts[n], layers[n], grads[n], weights[n], alarm[n])
+                for n in layers
+            }
         )
 
     return optax.GradientTransformationExtraArgs(init, update)

@@ -20,6 +20,8 @@ class Described(optax.GradientTransformationExtraArgs):
     bound_on: the kind of regret that `bound` is about.
     measured: (state, weights) -> its total regret of that kind, where the ledger lacks it.
     losses: the class of losses on which it claims to have no regret.
+    stays_within: it ends each round in `within`, so that the referee need not look.
+    by_columns: its `update` also takes a matrix, a column a unit, which beats `vmap` on the CPU.
     is_whole: it takes a layer or a network, not one unit, and never sleeps.
     """
 
@@ -28,6 +30,8 @@ class Described(optax.GradientTransformationExtraArgs):
     bound_on: str = "external"
     measured: Callable[[Any, Array], Array] | None = None
     losses: str = "linear"
+    stays_within: bool = False
+    by_columns: bool = False
     is_whole: bool = False
 
 
@@ -76,7 +80,7 @@ def vector_player(
             raise ValueError("This player needs its weights: call update(grads, state, params).")
         return move(jnp.asarray(updates), state, jnp.asarray(params))
 
-    return describe(init, update, within=within, **facts)
+    return describe(init, update, within=within, stays_within=within is not None, **facts)
 
 
 def whole(tx: optax.GradientTransformation) -> Described:

@@ -10,6 +10,7 @@ import optax
 from jax import Array
 
 from deepgames.units.alarm import Awake, own_share, refuse_misspelt_awake, who_is_awake
+from deepgames.units.in_place import move_if_awake
 from deepgames.units.layout import LayerEntry, Layout, Matrix, by_layer, roster
 from deepgames.units.memory import require_memory, size_in_bytes
 from deepgames.units.player import is_whole, require_player
@@ -62,15 +63,15 @@ def _move_layer(
         own["key"] = jax.random.split(own["key"], len(awake))
 
     def move(g: Array, old: Any, w: Array | None, is_awake: Array, own: Any) -> tuple[Array, Any]:
-        def unless_asleep(after: Array, before: Array) -> Array:
-            after = after if _is_key(before) else jnp.asarray(after, before.dtype)
-            return jnp.where(is_awake, after, before)
-
-        update, new = player.update(g, old, w, **(extra | own))
+        update, new = move_if_awake(
+            lambda s: player.update(g, s, w, **(extra | own)), old, is_awake
+        )
         # Adding -0.0 changes no bit of any weight; adding 0.0 would flip the sign of -0.0.
-        return jnp.where(is_awake, update, -0.0), jax.tree.map(unless_asleep, new, old)
+        return jnp.where(is_awake, update, -0.0), new
 
     grads, weights = jax.tree.map(lambda m: m.astype(wide(m.dtype)), (grads, weights))
+    if getattr(player, "by_columns", False):
+        return move(grads, state, weights, awake, {})
     axes = unit_axes(state)
     in_axes = (1, axes, 1, 0, {name: own_axes[name] for name in own})
     return jax.vmap(move, in_axes, (1, axes))(grads, state, weights, awake, own)

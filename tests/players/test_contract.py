@@ -13,7 +13,8 @@ from tests.players.bench import CASES, PLAIN, PLAYERS, SETS, first_play, runs
 
 
 def test_the_table_has_every_player():
-    assert {name.partition("/")[0] for name in PLAYERS} == set(p.RULES)
+    whole = {"nprop_shared"}  # it takes a layer, and has tests of its own
+    assert {name.partition("/")[0] for name in PLAYERS} | whole == set(p.RULES)
 
 
 @pytest.mark.parametrize(("name", "kind"), CASES)

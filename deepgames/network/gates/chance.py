@@ -7,6 +7,7 @@ from jax import Array
 
 from deepgames.network.zanni import Gate, Move
 from deepgames.units.checks import require
+from deepgames.units.sums import wide
 
 
 @dataclasses.dataclass(frozen=True)
@@ -20,7 +21,7 @@ class Dropout(Gate):
         if key is None:
             return None
         kept = jax.random.uniform(key, z.shape, "float32") >= self.rate
-        return Move(kept.astype(z.dtype) / (1 - self.rate))
+        return Move((kept.astype(wide(z.dtype)) / (1 - self.rate)).astype(z.dtype))
 
 
 @dataclasses.dataclass(frozen=True)

@@ -1,0 +1,138 @@
+"""What playing the game costs beside ordinary training: interleaved, with compilation apart."""
+
+import argparse
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+import contestants
+import jax
+import numpy as np
+import optax
+import pandas as pd
+from common import print_table
+from contestants import Batches, Contestant, ConvNet, Mlp, game, plain_adam
+
+import deepgames as dg
+
+SCAN, PYTHON, SLEEPING = "optax Adam, scanned", "optax Adam, from Python", "sleeping Adam"
+Race = tuple[int, dict[str, Contestant]]  # rounds a turn; the first contestant is the baseline
+
+
+def noise(rounds: int, batch: int, *shape: int) -> Batches:
+    rng = np.random.default_rng(0)
+    x = rng.standard_normal((rounds, batch, *shape), np.float32)
+    return jax.device_put((x, rng.integers(0, 10, (rounds, batch), np.int32)))
+
+
+def _adams(widths: tuple[int, ...], data: Batches) -> dict[str, Contestant]:
+    return {
+        SCAN: plain_adam(Mlp(widths, gated=False), data, scanned=True),
+        PYTHON: plain_adam(Mlp(widths, gated=False), data, scanned=False),
+        SLEEPING: game(Mlp(widths), optax.adam(1e-3), data),
+    }
+
+
+def wide(width: int = 1024, batch: int = 100) -> Race:
+    widths, data = (width, width), noise(32, batch, 784)
+    field = _adams(widths, data)
+    field["regret matching"] = game(Mlp(widths), dg.players.regret_matching(dg.L1Ball(10.0)), data)
+    field["shared NProp"] = game(Mlp(widths), dg.players.nprop_shared(0.01, 0.01), data)
+    if contestants.is_installed("torch"):
+        field["PyTorch, fused Adam"] = contestants.torch_adam(widths, data)
+    if contestants.is_installed("kfac_jax"):
+        field["kfac-jax"] = contestants.kfac(Mlp(widths, gated=False), data)
+    return 32, field
+
+
+def convolution() -> Race:
+    data = noise(4, 100, 28, 28, 1)
+    return 4, {
+        PYTHON: plain_adam(ConvNet(gated=False), data, scanned=False),
+        SCAN: plain_adam(ConvNet(gated=False), data, scanned=True),
+        SLEEPING: game(ConvNet(), optax.adam(1e-3), data),
+    }
+
+
+def tiny() -> Race:
+    field = _adams((32, 32), noise(2000, 1, 64))
+    return 2000, {PYTHON: field.pop(PYTHON), **field}
+
+
+def exact_nprop() -> Race:
+    data = noise(256, 16, 196)
+    field = _adams((64, 32), data)
+    return 256, field | {"exact NProp": game(Mlp((64, 32)), dg.players.nprop(0.08, 0.06), data)}
+
+
+def tenfold() -> Race:
+    """Times are for a whole turn here, as the turns differ in length."""
+    sizes = {
+        "784-128-10, batch 32, 64 rounds": (64, 32, 128),
+        "ten times the rounds": (640, 32, 128),
+        "ten times the examples a round": (64, 320, 128),
+        "ten times the units": (64, 32, 1280),
+    }
+    return 1, {
+        name: game(Mlp((units,)), optax.adam(1e-3), noise(rounds, batch, 784))
+        for name, (rounds, batch, units) in sizes.items()
+    }
+
+
+RACES = {
+    "wide": ("784-1024-1024-10, batch 100", wide),
+    "conv": ("mnist-conv, batch 100", convolution),
+    "tiny": ("64-32-32-10, batch 1", tiny),
+    "nprop": ("196-64-32-10, batch 16", exact_nprop),
+    "tenfold": ("sleeping Adam, whole turns", tenfold),
+    "accelerator": ("784-4096-4096-10, batch 1024", lambda: wide(4096, 1024)),
+}
+
+
+def run_race(work: str, race: Race, turns: int) -> Iterator[dict[str, Any]]:
+    rounds, field = race
+    seconds = np.array([[one.seconds() for one in field.values()] for _ in range(turns + 1)])[1:]
+    for (name, one), own in zip(field.items(), seconds.T, strict=True):
+        low, ratio, high = np.quantile(own / seconds[:, 0], [0.25, 0.5, 0.75])  # turn by turn
+        yield {
+            "work": work,
+            "contestant": name,
+            "median_ms": 1e3 * np.median(own) / rounds,
+            "ratio": ratio,
+            "ratio_q1": low,
+            "ratio_q3": high,
+            "compile_seconds": one.compile_seconds,
+            "peak_mb": one.peak_bytes / 1e6,
+        }
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--races", nargs="+", choices=list(RACES))
+    parser.add_argument("--turns", type=int, default=9)
+    parser.add_argument("--out", type=Path, default=Path("runs/benchmark.csv"))
+    options = parser.parse_args()
+    names = options.races or list(RACES)[: -1 if jax.default_backend() == "cpu" else None]
+    table = pd.DataFrame(
+        row for name in names for row in run_race(RACES[name][0], RACES[name][1](), options.turns)
+    )
+    options.out.parent.mkdir(parents=True, exist_ok=True)
+    table.assign(jax=jax.__version__, device=jax.devices()[0].device_kind).to_csv(
+        options.out, index=False
+    )
+    rows = [
+        [
+            row.work,
+            row.contestant,
+            f"{row.median_ms:.3g}",
+            f"{row.ratio:.3g} ({row.ratio_q1:.3g} to {row.ratio_q3:.3g})",
+            *(f"{value:.3g}".replace("nan", "-") for value in (row.compile_seconds, row.peak_mb)),
+        ]
+        for row in table.itertuples()
+    ]
+    print_table(["work", "contestant", "ms", "ratio (quartiles)", "compile, s", "peak MB"], rows)
+    print(f"Written to {options.out}")
+
+
+if __name__ == "__main__":
+    main()

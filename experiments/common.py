@@ -1,0 +1,84 @@
+"""What the studies share: arguments, tuning on validation data, tables and figures."""
+
+import argparse
+import tempfile
+from collections.abc import Iterable, Sequence
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import numpy as np
+import pandas as pd
+from matplotlib.figure import Figure
+from scipy import stats
+
+from deepgames import lab
+
+FIGURES = Path(__file__).parents[1] / "docs" / "figures"
+
+
+def arguments(description: str | None, seeds: int = 3) -> argparse.ArgumentParser:
+    parser = argparse.ArgumentParser(description=description)
+    parser.add_argument("--data", help="a folder with MNIST's files; by default it is downloaded")
+    parser.add_argument("--seeds", type=int, default=seeds)
+    return parser
+
+
+def mlp(*widths: int, **hidden: Any) -> list[dict[str, Any]]:
+    return [{"dense": w, "gates": ["relu"], **hidden} for w in widths] + [{"dense": "outputs"}]
+
+
+class Tuned(NamedTuple):
+    settings: pd.DataFrame  # every setting, as `lab.summarise` gives them
+    best: pd.Series
+    runs: pd.DataFrame  # the best setting's seeds
+    curves: list[pd.DataFrame]  # and their metrics
+
+
+def tune(config: dict[str, Any], grid: dict[str, Any], seeds: int, by: str | None = None) -> Tuned:
+    """Sweep, and choose on validation data: by error, or by the figure `by`."""
+    with tempfile.TemporaryDirectory() as scratch:
+        results = lab.sweep(config, grid, seeds=seeds, out=scratch)
+        if (results["status"] == "interrupted").any():
+            raise KeyboardInterrupt
+        settings = lab.summarise(results)
+        whole = settings[settings["finished"] == seeds]
+        best = settings.loc[whole[by].idxmin() if by else settings["best"].idxmax()]
+        runs = results[np.all([results[key] == best[key] for key in grid], axis=0)]
+        curves = [pd.read_csv(f"{scratch}/members/{m}/metrics.csv") for m in runs["member"]]
+    return Tuned(settings, best, runs, curves)
+
+
+def interval(values: Any, form: str = ".3g") -> str:
+    """The mean, with the half-width of its 95% t interval."""
+    values = np.asarray(values, float)
+    spread = stats.t.ppf(0.975, len(values) - 1) * stats.sem(values)
+    return f"{values.mean():{form}} ± {spread:{form.replace('3g', '2g')}}"
+
+
+def print_table(headers: Sequence[str], rows: Iterable[Sequence[Any]]) -> None:
+    for row in [headers, ["---"] * len(headers), *rows]:
+        print("| " + " | ".join(map(str, row)) + " |")
+    print(flush=True)
+
+
+def panels(titles: Sequence[str], x: Sequence[str], y: Sequence[str]) -> tuple[Figure, Any]:
+    figure = Figure((10, 3.8), layout="constrained")
+    axes = figure.subplots(1, len(titles))
+    for one, title, across, up in zip(axes, titles, x, y, strict=True):
+        one.set(title=title, xlabel=across, ylabel=up)
+        one.spines[["top", "right"]].set_visible(False)
+        one.grid(alpha=0.25)
+    return figure, axes
+
+
+def band(axes: Any, x: Any, values: Any, label: str, **style: Any) -> None:
+    """The mean over seeds, in a band from the least to the greatest."""
+    values = np.asarray(values)
+    (line,) = axes.plot(x, values.mean(axis=0), label=label, **style)
+    axes.fill_between(x, values.min(0), values.max(0), color=line.get_color(), alpha=0.15, lw=0)
+
+
+def save(figure: Figure, name: str) -> None:
+    handles, labels = figure.axes[0].get_legend_handles_labels()
+    figure.legend(handles, labels, loc="outside lower center", ncols=4, frameon=False)
+    figure.savefig(FIGURES / f"{name}.png", dpi=110)

@@ -1,0 +1,133 @@
+"""Shared NProp against Adam, Muon and K-FAC on 784-256-256-10, with four settings each.
+
+Settings are chosen on MNIST's validation loss with the first seed, then reused on Fashion-MNIST.
+"""
+
+import time
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import numpy as np
+import optax
+from common import arguments, interval, print_table
+from contestants import Mlp, is_installed, kfac_optimiser
+
+import deepgames as dg
+from deepgames import lab
+
+MODEL, BATCH = Mlp((256, 256), gated=False), 100
+Trainer = Callable[[Any, Any, Any, Any], Any]  # setting, params, (x, y), rows -> params
+
+
+def _optax_trainer(make: Callable[[Any, int], Any]) -> Trainer:
+    """No ledger for anybody, so that the baselines run at their full speed."""
+
+    @jax.jit
+    def train(setting: Any, params: Any, data: Any, table: Any) -> Any:
+        tx = make(setting, len(table))
+
+        def step(carry: Any, rows: jax.Array) -> Any:
+            grads = jax.grad(lambda p: scores(p, data[0][rows], data[1][rows])[0])(carry[0])
+            updates, state = tx.update(grads, carry[1], carry[0])
+            return (optax.apply_updates(carry[0], updates), state), None
+
+        return jax.lax.scan(step, (params, tx.init(params)), table)[0][0]
+
+    return train
+
+
+def _kfac_trainer() -> Trainer:
+    optimiser, key = kfac_optimiser(MODEL), jax.random.key(0)
+
+    def train(setting: Any, params: Any, data: Any, table: Any) -> Any:
+        x, y = map(np.asarray, data)
+        state = optimiser.init(params, key, (x[:BATCH], y[:BATCH]))
+        for played, rows in enumerate(table):
+            rate = setting[0] * (1 + np.cos(np.pi * played / len(table))) / 2
+            params, state, _ = optimiser.step(
+                params,
+                state,
+                key,
+                batch=(x[rows], y[rows]),
+                learning_rate=rate,
+                momentum=0.9,
+                damping=setting[1],
+                global_step_int=played,
+            )
+        return params
+
+    return train
+
+
+def scores(params: Any, x: Any, y: Any) -> tuple[jax.Array, jax.Array]:
+    logits = MODEL.apply({"params": params}, x)
+    return dg.errors.cross_entropy(logits, y).mean(), (logits.argmax(axis=1) != y).mean()
+
+
+def methods() -> dict[str, tuple[int, Trainer, list[Any]]]:
+    cosine = optax.cosine_decay_schedule
+    adam = _optax_trainer(lambda rate, rounds: optax.adam(cosine(rate, rounds)))
+    shared = _optax_trainer(lambda s, rounds: dg.players.nprop_shared(cosine(s[0], rounds), s[1]))
+    muon = _optax_trainer(lambda rate, rounds: optax.contrib.muon(cosine(rate, rounds)))
+    found: dict[str, tuple[int, Trainer, list[Any]]] = {
+        "shared NProp": (2, shared, [(0.03, 0.01), (0.02, 0.003), (0.01, 0.001), (0.05, 0.01)]),
+        "Adam": (5, adam, [1e-3, 2e-3, 4e-3, 8e-3]),
+        "Muon": (2, muon, [5e-3, 1e-2, 2e-2, 4e-2]),
+    }
+    if is_installed("kfac_jax"):
+        found["K-FAC"] = (
+            2,
+            _kfac_trainer(),
+            [(0.01, 0.01), (0.03, 0.03), (0.003, 0.003), (0.01, 0.003)],
+        )
+    return found
+
+
+class Problem:
+    def __init__(self, name: str, path: str | None) -> None:
+        data = lab.load_data(name=name, path=path)
+        self.arrays, self.rows = jax.device_put((data.x.reshape(-1, 784), data.y)), data.rows
+
+    def train(self, trainer: Trainer, setting: Any, epochs: int, seed: int) -> dict[str, float]:
+        rng, (x, y) = np.random.default_rng(seed), self.arrays
+        table = np.concatenate([rng.permutation(self.rows["train"]) for _ in range(epochs)])
+        params = jax.block_until_ready(MODEL.init(jax.random.key(seed), x[:1])["params"])
+        began = time.perf_counter()
+        params = jax.block_until_ready(
+            trainer(setting, params, self.arrays, table.reshape(-1, BATCH))
+        )
+        seconds = time.perf_counter() - began
+        held, test = (
+            scores(params, x[self.rows[s]], y[self.rows[s]]) for s in ("validation", "test")
+        )
+        return {
+            "validation": np.nan_to_num(float(held[0]), nan=np.inf),
+            "test": float(test[1]),
+            "seconds": seconds,
+        }
+
+
+def main() -> None:
+    parser = arguments(__doc__)
+    parser.add_argument("--fashion", help="a folder with Fashion-MNIST's files")
+    options = parser.parse_args()
+    mnist, fashion = Problem("mnist", options.data), Problem("fashion-mnist", options.fashion)
+    rows = []
+    for name, (epochs, trainer, grid) in methods().items():
+        tried = {setting: mnist.train(trainer, setting, epochs, 0) for setting in grid}
+        best = min(tried, key=lambda setting: tried[setting]["validation"])
+        runs = [
+            tried[best],
+            *(mnist.train(trainer, best, epochs, s) for s in range(1, options.seeds)),
+        ]
+        seconds = min(run["seconds"] for run in [*tried.values(), *runs])  # free of compilation
+        confirmed = fashion.train(trainer, best, epochs, 0)["test"]
+        errors = interval([run["test"] for run in runs], ".2%")
+        rows.append([name, epochs, best, errors, f"{seconds:.1f}", f"{confirmed:.2%}"])
+        print(*rows[-1], sep="; ", flush=True)
+    print_table(["optimiser", "epochs", "setting", "test error", "seconds", "Fashion-MNIST"], rows)
+
+
+if __name__ == "__main__":
+    main()

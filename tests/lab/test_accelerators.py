@@ -1,0 +1,72 @@
+"""Every preset's step lowers for accelerators, whether or not there is one."""
+
+import re
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+
+from deepgames.lab.catalogue import Catalogue
+from deepgames.lab.config import load_config, presets
+from deepgames.lab.data.dataset import Dataset
+from deepgames.lab.experiment import Experiment
+from deepgames.lab.opening import prepare
+
+
+def experiment_for(preset, overrides=None):
+    config = load_config(preset, overrides or {}, Catalogue())
+    if config.data.name not in ("mnist", None):
+        return prepare(preset, overrides or {}, Catalogue())
+    shape = (28, 28, 1) if config.data.name else (11,)
+    x, y = np.zeros((100, *shape), np.float32), np.arange(100, dtype=np.int32) % 10
+    return Experiment(
+        config, Dataset(x, y, list(range(10)), {"train": np.arange(100)}), Catalogue()
+    )
+
+
+def lowered(experiment):
+    batch = experiment.data.x[: experiment.batch_size], experiment.data.y[: experiment.batch_size]
+
+    def step(leaves, batch):
+        state = jax.tree.unflatten(jax.tree.structure(experiment.shapes), leaves)
+        return jax.tree.leaves(experiment.game.step(state, batch))
+
+    export = jax.export.export(jax.jit(step), platforms=["cuda", "tpu"])
+    return export(jax.tree.leaves(experiment.shapes), batch).mlir_module()
+
+
+def faults(module):
+    code = "\n".join(line for line in module.splitlines() if not line.startswith("#loc"))
+    return re.findall(r"[<x]f64>|custom_call @\w*callback|stablehlo\.(?:send|outfeed)", code)
+
+
+@pytest.mark.parametrize("preset", presets())
+def test_a_presets_step_has_no_host_callback_and_no_float64(preset, monkeypatch):
+    monkeypatch.setattr(jax, "default_backend", lambda: "gpu")  # so that layers take that path
+    module = lowered(experiment_for(preset))
+    assert "dot_general" in module
+    assert faults(module) == []
+
+
+def test_the_search_for_faults_finds_them(x64):
+    def faulty(x):
+        return jax.pure_callback(np.sin, x, x) + x
+
+    found = faults(jax.jit(faulty).lower(jnp.ones(2, jnp.float64)).as_text())
+    assert "xf64>" in found
+    assert any("callback" in fault for fault in found)
+
+
+def test_bfloat16_is_for_the_network_and_not_for_players_or_ledger():
+    experiment = experiment_for("digits-maxout", {"train.precision": "bfloat16"})
+    products = [line for line in lowered(experiment).splitlines() if "dot_general" in line]
+    assert sum("bf16" in line for line in products) == 8  # 3 forward, 3 for weights, 2 back
+
+    rows = experiment.rows_for(0, 120)
+    batches = experiment.data.x[rows], experiment.data.y[rows]
+    game = experiment.game
+    state, metrics = jax.jit(lambda: game.play(experiment.start(game, 0), batches))()
+    assert metrics["loss"][-10:].mean() < 0.3
+    floats = {v.dtype for v in jax.tree.leaves(state) if jnp.issubdtype(v.dtype, jnp.floating)}
+    assert floats == {jnp.dtype("float32")}
