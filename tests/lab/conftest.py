@@ -1,8 +1,11 @@
 import gzip
+import os
 import struct
 
+import jax
 import numpy as np
 import pytest
+from jax.experimental.compilation_cache import compilation_cache
 
 
 @pytest.fixture
@@ -18,3 +21,29 @@ def idx_folder(tmp_path):
                 gzip.compress(header + array.tobytes())
             )
     return folder
+
+
+@pytest.fixture(scope="session")
+def compiled(tmp_path_factory):
+    """A folder in which this session's processes share compiled programs."""
+    return tmp_path_factory.mktemp("compiled")
+
+
+@pytest.fixture(scope="module")
+def reuse_programs(compiled):
+    """For modules that run one config many times. Gives the environment for a subprocess."""
+    settings = {
+        "jax_enable_compilation_cache": True,
+        "jax_compilation_cache_dir": str(compiled),
+        "jax_persistent_cache_min_compile_time_secs": 0.0,
+    }
+    before = {name: getattr(jax.config, name) for name in settings}
+
+    def apply(values):
+        for name, value in values.items():
+            jax.config.update(name, value)
+        compilation_cache.reset_cache()
+
+    apply(settings)
+    yield os.environ | {name.upper(): str(value) for name, value in settings.items()}
+    apply(before)

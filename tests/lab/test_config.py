@@ -53,3 +53,9 @@ def test_the_mnist_presets_differ_only_in_how_they_play(name):
     assert [layer.dense for layer in config.network] == [256, 256, "outputs"]
     assert (config.data.name, config.train.batch_size, config.train.epochs) == ("mnist", 100, 5)
     assert config.player.whole == (name == "mnist-adam")
+
+
+def test_an_override_of_epochs_wins_over_the_configs_rounds():
+    assert load("bandit-digits").train.rounds == 10000
+    assert load("bandit-digits", "train.epochs=1").train.rounds is None
+    assert load("bandit-digits", "train.epochs=1", "train.rounds=5").train.rounds == 5

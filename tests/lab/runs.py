@@ -1,0 +1,46 @@
+"""Reading run folders, to compare them."""
+
+import json
+
+import numpy as np
+import orbax.checkpoint as ocp
+import pandas as pd
+
+
+def checkpoint_rounds(folder):
+    return sorted(int(p.name) for p in folder.glob("checkpoints/*") if p.name.isdecimal())
+
+
+def stored_state(folder):
+    """Every array of the last checkpoint, read without the lab."""
+    path = folder / "checkpoints" / str(checkpoint_rounds(folder)[-1]) / "state"
+    return ocp.PyTreeCheckpointer().restore(path.absolute())
+
+
+def figures_of(folder):
+    summary = json.loads((folder / "summary.json").read_text())
+    return {key: value for key, value in summary.items() if not key.endswith("seconds")}
+
+
+def assert_same_run(folder, expected, *, exactly=True):
+    """The same state and rows, seconds apart: to the bit, or else to float32's rounding."""
+    close = {"rtol": 1e-4, "atol": 1e-5}
+    state, wanted = stored_state(folder), stored_state(expected)
+    assert state.keys() == wanted.keys()
+    for name, values in wanted.items():
+        if exactly:
+            assert state[name].tobytes() == values.tobytes(), name
+        elif values.dtype.kind == "f":
+            np.testing.assert_allclose(state[name], values, err_msg=name, **close)
+        else:
+            np.testing.assert_array_equal(state[name], values, name)
+    for name in ("metrics.csv", "layers.csv", "units.csv"):
+        tables = [
+            pd.read_csv(at / name, dtype=str if exactly else None).drop(
+                columns="seconds", errors="ignore"
+            )
+            for at in (folder, expected)
+        ]
+        pd.testing.assert_frame_equal(*tables, obj=name, **close)
+    if exactly:
+        assert figures_of(folder) == figures_of(expected)
