@@ -72,15 +72,14 @@ class Engine:
         if name not in self._compiled:
             began = time.perf_counter()
             batched = jax.vmap(one, (0, 0, None)) if self.is_group else one
-            shardings = (
+            shardings: dict[str, Any] = (
                 {"out_shardings": out or self.placement.along()} if self.placement.mesh else {}
             )
-            lowered = jax.jit(batched, **shardings).lower(*arguments)  # type: ignore[call-overload]
+            lowered = jax.jit(batched, **shardings).lower(*arguments)
             # What runs once, or seldom, takes longer to optimise than to run.
             is_brief = name in ("start", "standings") and jax.default_backend() == "cpu"
-            self._compiled[name] = lowered.compile(
-                {"xla_backend_optimization_level": 0} if is_brief else None
-            )
+            options: Any = {"xla_backend_optimization_level": 0} if is_brief else None
+            self._compiled[name] = lowered.compile(options)
             self.compile_seconds += time.perf_counter() - began
         return self._compiled[name](*arguments)
 

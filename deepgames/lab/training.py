@@ -21,7 +21,7 @@ CHUNK_SECONDS = 2.0  # so that the bar moves, and a signal is answered, while ro
 @contextlib.contextmanager
 def stop_on_signal() -> Iterator[threading.Event]:
     """The first Ctrl-C or SIGTERM asks for a checkpoint and a stop. A second acts as usual."""
-    asked, previous = threading.Event(), {}
+    asked, previous = threading.Event(), dict[int, Any]()
 
     def restore() -> None:
         for number, handler in previous.items():

@@ -54,10 +54,10 @@ def npz_examples(path: Path, config: DataConfig) -> Examples:
     if sizes[0] != sizes[-1]:
         raise ValueError(f"x has {sizes[0]} examples but y has {sizes[-1]}.")
     x, y = (np.concatenate([arrays[role + end] for end in ends]) for role in (roles[0], roles[-1]))
-    found = (np.zeros(len(x)), None) if roles == "x" else targets(y, config.task, notes)
+    y, classes = (np.zeros(len(x)), None) if roles == "x" else targets(y, config.task, notes)
     test = np.arange(len(x)) >= sizes[0][0] if len(ends) > 1 else None
     reading = {"bytes": bool(x.dtype == np.uint8)}
-    return Examples(as_inputs(x), *found, test=test, notes=notes, reading=reading)
+    return Examples(as_inputs(x), y, classes, test=test, notes=notes, reading=reading)
 
 
 def read_libsvm(path: Path) -> tuple[pd.DataFrame, np.ndarray]:

@@ -99,8 +99,9 @@ def as_categories(column: pd.Series, missing: Collection[str], *, asked: bool) -
     bare = spellings.str.normalize("NFKC").str.casefold().str.rstrip(".")
     twins = bare.duplicated() & (spellings.str.len() > 1)
     if not asked and twins.any():
+        other = spellings[(bare == bare[twins].iloc[0]).to_numpy()].iloc[0]
         raise ValueError(
-            f"{_where(spellings, twins)}, which differs from another value only in case, width "
+            f"{_where(spellings, twins)}, which differs from {other!r} only in case, width "
             f"or a full stop. Spell them alike, or list the column in data.categorical."
         )
     return text

@@ -95,9 +95,8 @@ def read_delimited(
             raise ValueError(f"data.separator must be one character, but got {separator!r}.")
         rows = _rows(text, separator)
         width, _ = _usual_width(rows[:SAMPLE])
-        wanted = {
-            str(n) for n in names or [config.target] if n is not None and not looks_numeric(str(n))
-        }
+        sought = names or ([] if config.target is None else [str(config.target)])
+        wanted = {name for name in sought if not looks_numeric(name)}
         named = [
             at
             for at, (_, cells) in enumerate(rows[:20])
@@ -131,9 +130,9 @@ def read_delimited(
         if re.fullmatch(r"(grand |sub)?(totals?|sum):?", next(filter(None, rows[-1][1])), re.I):
             raise ValueError(f"line {rows[-1][0]} looks like a total, not an example. Remove it.")
     notes.append(f"Split at {separator!r}, with {'a' if header else 'no'} header.")
-    cells = [(row + [""] * len(columns))[: len(columns)] for _, row in rows]
+    padded = [(row + [""] * len(columns))[: len(columns)] for _, row in rows]
     table = pd.DataFrame(
-        cells, pd.Index([line for line, _ in rows], name="line"), columns, dtype=object
+        padded, pd.Index([line for line, _ in rows], name="line"), columns, dtype=object
     )
     table.attrs |= {"separator": separator, "header": header}
     return table
