@@ -2,6 +2,8 @@
 
 import contextlib
 import logging
+import os
+import sys
 import textwrap
 from collections.abc import Iterator
 from pathlib import Path
@@ -10,6 +12,7 @@ from typing import Annotated
 import jax
 import pandas as pd
 import typer
+from platformdirs import user_cache_path
 
 from deepgames import lab
 from deepgames.cli import display
@@ -31,9 +34,17 @@ Plugins = Annotated[
 ]
 
 
+def _unless_late_write(event: "sys.UnraisableHookArgs") -> None:
+    """Once one array of a checkpoint has failed, each of the others would print a traceback."""
+    if str(event.exc_value) != "Event loop is closed":
+        sys.__unraisablehook__(event)
+
+
 @contextlib.contextmanager
 def _plain_errors() -> Iterator[None]:
     logging.getLogger("absl").setLevel(logging.CRITICAL)  # orbax's chatter
+    if sys.unraisablehook is sys.__unraisablehook__:
+        sys.unraisablehook = _unless_late_write
     try:
         yield
     except (lab.BadInput, OSError, KeyboardInterrupt) as error:
@@ -69,10 +80,17 @@ def main(
     process_id: Annotated[int | None, typer.Option(min=0, help="This host's number.")] = None,
 ) -> None:
     """Train a neural network as a game between its units, and measure that game."""
+    if "JAX_COMPILATION_CACHE_DIR" not in os.environ:
+        jax.config.update("jax_compilation_cache_dir", str(user_cache_path("deepgames") / "xla"))
+        jax.config.update("jax_persistent_cache_min_compile_time_secs", 0.2)
     if distributed or (coordinator, processes, process_id) != (None, None, None):
         try:
             jax.distributed.initialize(
-                coordinator, processes, process_id, coordinator_bind_address=coordinator
+                coordinator,
+                processes,
+                process_id,
+                coordinator_bind_address=coordinator,
+                cluster_detection_method=None if distributed else "deactivate",
             )
         except ValueError as error:
             raise typer.BadParameter(
