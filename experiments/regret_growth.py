@@ -17,7 +17,7 @@ import deepgames as dg
 from deepgames import lab
 
 WIDTHS, BATCH, STRETCH, STRETCHES = (50, 30, 20, 30, 50), 64, 430, 20  # ten epochs in all
-RATES = {"adam": [0.01], "rmsprop": [0.001], "sgd": [0.001, 0.003, 0.01]}  # only SGD's is open
+RATES = {"adam": [0.01], "rmsprop": [0.001], "sgd": [0.003, 0.01, 0.03]}  # only SGD's is open
 
 
 class Autoencoder(nn.Module):
@@ -33,7 +33,7 @@ def loss(params: Any, x: jax.Array) -> jax.Array:
 
 
 def train(name: str, rate: Any, key: jax.Array, x: jax.Array, validation: jax.Array) -> Any:
-    """The validation loss, and total regrets after each stretch: the median unit's and layers'."""
+    """Validation loss, dead share, and the median unit's and layer's total regret by stretch."""
     tx, ledgers = getattr(optax, name)(rate), [dg.track_regret(), dg.track_regret(layout={"*": ()})]
     params = Autoencoder().init(key, x[:1])["params"]
     layers = dg.roster(params)
@@ -51,18 +51,20 @@ def train(name: str, rate: Any, key: jax.Array, x: jax.Array, validation: jax.Ar
     def stretch(carry: Any, rows: jax.Array) -> Any:
         carry, _ = jax.lax.scan(one_round, carry, rows)
         (units, wholes), woke = map(dg.waking_regret, carry[2]), carry[3]
-        by_unit = jnp.concatenate(
-            [jnp.where(woke[n] > 0, units[n] * woke[n], jnp.nan) for n in layers]
-        )
+        hidden = [f"Dense_{index}" for index in range(len(WIDTHS))]
+        clocks = jnp.concatenate([woke[name] for name in hidden])
+        by_unit = jnp.concatenate([units[name] for name in hidden]) * clocks
         by_layer = jnp.stack([wholes[name][0] * woke[name].max() for name in layers])
-        return carry, (jnp.nanmedian(by_unit[:-784]), jnp.median(by_layer))
+        return carry, (by_unit, clocks, jnp.median(by_layer))
 
     epochs = jax.vmap(lambda k: jax.random.permutation(k, len(x)))(jax.random.split(key, 11))
     order = epochs.ravel()[: STRETCHES * STRETCH * BATCH].reshape(STRETCHES, STRETCH, BATCH)
     woke = {name: jnp.zeros(layer.units, int) for name, layer in layers.items()}
     start = params, tx.init(params), [ledger.init(params) for ledger in ledgers], woke
-    end, regrets = jax.lax.scan(stretch, start, order)
-    return loss(end[0], validation), *regrets
+    end, (by_unit, clocks, by_layer) = jax.lax.scan(stretch, start, order)
+    alive = clocks[-1] > clocks[-2]  # a dead unit's regret levels off for no good reason
+    typical = jnp.nanmedian(jnp.where(alive, by_unit, jnp.nan), axis=1)
+    return loss(end[0], validation), 1 - alive.mean(), typical, by_layer
 
 
 def main() -> None:
@@ -73,7 +75,7 @@ def main() -> None:
     )
     rounds, compiled = STRETCH * np.arange(1, STRETCHES + 1), jax.jit(train, static_argnums=0)
     figure, axes = panels(
-        ["Median hidden unit", "Median layer"], ["rounds, T"] * 2, ["total regret / √T"] * 2
+        ["Median live hidden unit", "Median layer"], ["rounds, T"] * 2, ["total regret / √T"] * 2
     )
     rows = []
     for name, rates in RATES.items():
@@ -82,8 +84,8 @@ def main() -> None:
         more = [
             compiled(name, rate, jax.random.key(s), x, validation) for s in range(1, options.seeds)
         ]
-        losses, *regrets = map(np.array, zip(tried[rate], *more, strict=True))
-        rows.append([f"plain {name}", rate, interval(losses)])
+        losses, dead, *regrets = map(np.array, zip(tried[rate], *more, strict=True))
+        rows.append([f"plain {name}", rate, interval(losses), f"{dead.mean():.0%}"])
         for one, totals in zip(axes, regrets, strict=True):
             band(one, rounds, totals / np.sqrt(rounds), rows[-1][0])
             one.set_yscale("log")
@@ -91,7 +93,10 @@ def main() -> None:
             rows[-1].append(
                 interval(np.polyfit(np.log(rounds[late]), np.log(totals[:, late].T), 1)[0], ".2f")
             )
-    print_table(["optimiser", "rate", "validation loss", "exponent, unit", "exponent, layer"], rows)
+    print_table(
+        ["optimiser", "rate", "validation loss", "dead units", "exponent, unit", "exponent, layer"],
+        rows,
+    )
     save(figure, "regret-growth")
 
 

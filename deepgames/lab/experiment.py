@@ -71,6 +71,8 @@ class Experiment:
         model = build_network(
             config.network, self.task.outputs, space_axes, self.catalogue, self.rounds
         )
+        if config.train.precision != "float32":
+            model = model.clone(dtype=config.train.precision)
         return build_game(config, model, self.task.error, self.catalogue, self.rounds)
 
     def start(self, game: Game, seed: Any) -> GameState:

@@ -82,7 +82,13 @@ def regret(layers: pd.DataFrame, bounds_on: dict[str, Any]) -> Figure:
         kind = str(bounds_on.get(str(name))).replace("ps_pred", "PS-Pred").replace("$", "")
         _line(one, x, rows["bound_max"], color="black", ls="--", label=f"largest bound ({kind})")
         one.plot(x, rows["regret_p10"].where(rows["regret_p10"] > 0), alpha=0)  # for the limits
-        _finish(one, str(name), "log")
+        _finish(one, str(name), "log", legend=False)
+    keys = {
+        label: key
+        for one in axes
+        for key, label in zip(*one.get_legend_handles_labels(), strict=True)
+    }
+    figure.legend(keys.values(), keys, loc="outside lower center", ncols=4, frameon=False)
     return figure
 
 

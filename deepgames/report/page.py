@@ -117,8 +117,9 @@ def _many_runs(records: Sequence[Record], folder: Path) -> dict[str, Any]:
         sections.append(
             {
                 "title": "Curves",
-                "text": f"{len(curves)} of {len(table)} settings, the best on validation data. Bands "
-                "are 95% intervals over seeds. Runs trained under vmap share their seconds equally.",
+                "text": f"{len(curves)} of {len(table)} settings, the best on validation data. "
+                "Bands are 95% intervals over seeds. Runs trained under vmap share their seconds "
+                "equally.",
                 "picture": _picture(charts.comparison(curves), folder, "comparison"),
             }
         )

@@ -1,6 +1,7 @@
 """A parameter tree seen as layers of units, each unit one flat vector."""
 
 import dataclasses
+import itertools
 import math
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
@@ -71,13 +72,21 @@ class LayerEntry:
             parts.append(rows[0] if leaf.rows == 1 else column_sums(rows))
         return sum(parts[1:], parts[0])
 
-    def from_matrix(self, matrix: Matrix) -> list[Array]:
-        values, start = [], 0
-        for leaf in self.leaves:
-            block = matrix[start : start + leaf.rows].reshape([leaf.shape[a] for a in leaf.order])
+    @property
+    def cuts(self) -> list[slice]:
+        """Each leaf's rows of the matrix."""
+        ends = np.cumsum([0, *(leaf.rows for leaf in self.leaves)]).tolist()
+        return [slice(start, stop) for start, stop in itertools.pairwise(ends)]
+
+    def from_blocks(self, blocks: Sequence[Matrix]) -> list[Array]:
+        values = []
+        for leaf, block in zip(self.leaves, blocks, strict=True):
+            block = block.reshape([leaf.shape[axis] for axis in leaf.order])
             values.append(jnp.transpose(block, np.argsort(leaf.order).tolist()).astype(leaf.dtype))
-            start += leaf.rows
         return values
+
+    def from_matrix(self, matrix: Matrix) -> list[Array]:
+        return self.from_blocks([matrix[cut] for cut in self.cuts])
 
 
 class Roster(Mapping[str, LayerEntry]):

@@ -55,19 +55,21 @@ def _start_layer(player: Any, name: str, weights: Matrix) -> Any:
 
 
 def _move_layer(
-    player: Any, grads: Matrix, state: Any, weights: Matrix | None, awake: Array, extra: Any
-) -> tuple[Matrix, Any]:
+    player: Any,
+    grads: Matrix,
+    state: Any,
+    weights: Matrix | None,
+    awake: Array,
+    extra: Any,
+    cuts: list[slice],
+) -> tuple[list[Matrix], Any]:
     own_axes = {"key": 0, "deltas": -1}
     own = {name: extra[name] for name in own_axes if name in extra}
     if "key" in own:
         own["key"] = jax.random.split(own["key"], len(awake))
 
-    def move(g: Array, old: Any, w: Array | None, is_awake: Array, own: Any) -> tuple[Array, Any]:
-        update, new = move_if_awake(
-            lambda s: player.update(g, s, w, **(extra | own)), old, is_awake
-        )
-        # Adding -0.0 changes no bit of any weight; adding 0.0 would flip the sign of -0.0.
-        return jnp.where(is_awake, update, -0.0), new
+    def move(g: Array, old: Any, w: Array | None, is_awake: Array, own: Any) -> Any:
+        return move_if_awake(lambda s: player.update(g, s, w, **(extra | own)), old, is_awake, cuts)
 
     grads, weights = jax.tree.map(lambda m: m.astype(wide(m.dtype)), (grads, weights))
     if getattr(player, "by_columns", False):
@@ -152,10 +154,10 @@ def per_unit(
                 moves[name] = [subtree[leaf.role] for leaf in layer.leaves]
             else:
                 tx = optax.with_extra_args_support(chosen)
-                matrix, states[name] = _move_layer(
-                    tx, grads[name], old, weights.get(name), alarm[name], own
+                blocks, states[name] = _move_layer(
+                    tx, grads[name], old, weights.get(name), alarm[name], own, layer.cuts
                 )
-                moves[name] = layer.from_matrix(matrix)
+                moves[name] = layer.from_blocks(blocks)
         return layers.ungroup(moves), PopulationState(states)
 
     return optax.GradientTransformationExtraArgs(init, update)

@@ -61,7 +61,8 @@ def test_the_search_for_faults_finds_them(x64):
 def test_bfloat16_is_for_the_network_and_not_for_players_or_ledger():
     experiment = experiment_for("digits-maxout", {"train.precision": "bfloat16"})
     products = [line for line in lowered(experiment).splitlines() if "dot_general" in line]
-    assert sum("bf16" in line for line in products) == 8  # 3 forward, 3 for weights, 2 back
+    # On each of two platforms: 3 products forward, 3 for the weights and 2 backward.
+    assert sum("bf16" in line for line in products) == 2 * 8
 
     rows = experiment.rows_for(0, 120)
     batches = experiment.data.x[rows], experiment.data.y[rows]

@@ -75,6 +75,11 @@ def certify(
         warnings.insert(
             0, f"Warning: this run is {summary['status']}. Its last checkpoint is used."
         )
+    if experiment.config.train.precision != "float32":
+        warnings.append(
+            "Warning: the network computes in bfloat16, so figures and brackets that need a pass "
+            "through it hold only to about two digits."
+        )
     if repeats is False:
         warnings.append(
             "Warning: replaying the run did not give its weights bit for bit, as happens on "
