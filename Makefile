@@ -8,8 +8,9 @@ READY := $(VENV)/.installed
 run: $(READY)
 	$(BIN)/deepgames run digits
 
+# Most of the tests' time goes on compiling tiny programs, which this flag halves.
 test: $(READY)
-	$(BIN)/pytest -q -n 2 --dist loadfile
+	XLA_FLAGS="--xla_backend_optimization_level=0 $(XLA_FLAGS)" $(BIN)/pytest -q -n 2 --dist loadfile
 
 lint: $(READY)
 	$(BIN)/ruff check .

@@ -11,19 +11,20 @@ BRIEF_DATA = 500_000  # a pass over at most this many numbers is not worth optim
 
 @functools.cache
 def _options(brief: bool) -> dict[str, Any]:
-    """XLA's older CPU emitters compile several times faster. An XLA may not know these names."""
+    """XLA's older CPU emitters compile several times faster. Newer XLAs have dropped them."""
     if jax.default_backend() != "cpu":
         return {}
     options: dict[str, Any] = {
-        "xla_cpu_use_fusion_emitters": False,
         "xla_cpu_parallel_codegen_split_count": 1,  # or it queues behind a long compilation
         "xla_backend_optimization_level": 0 if brief else 1,
     }
     try:
-        jax.jit(lambda: 0).lower().compile(options)
+        jax.jit(lambda: 0).lower().compile(
+            older := options | {"xla_cpu_use_fusion_emitters": False}
+        )
     except jax.errors.JaxRuntimeError:
-        return {}
-    return options
+        return options
+    return older
 
 
 def is_brief(data: Any) -> bool:

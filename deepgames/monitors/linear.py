@@ -34,7 +34,8 @@ def _with_ridges(choose: Any, ridge: float, loss_range: Sequence[float]) -> Moni
 
 
 def _evenly_among_best(scores: Array) -> Array:
-    is_best = scores == jnp.max(scores)
+    # The argmax is there since XLA may compute the scores twice, and round them differently.
+    is_best = (scores >= jnp.max(scores)) | (jnp.arange(len(scores)) == jnp.argmax(scores))
     return is_best.astype(scores.dtype) / jnp.sum(is_best)
 
 

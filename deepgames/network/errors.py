@@ -76,7 +76,10 @@ def hinge(outputs: Array, y: Array) -> Losses:
     if jnp.ndim(y) == outputs.ndim or outputs.shape[-1] == 1:
         return _by_example(jax.nn.relu(1 - _signs(outputs, y) * outputs))
     chosen = _one_hot(outputs, y)
-    return _by_example(jnp.max(outputs + 1 - chosen, axis=-1) - jnp.sum(outputs * chosen, axis=-1))
+    scores = outputs + 1 - chosen
+    # Not jnp.max, whose gradient is 0/0 if XLA computes the scores twice and rounds differently.
+    rival = jax.nn.one_hot(jnp.argmax(scores, axis=-1), scores.shape[-1], dtype=scores.dtype)
+    return _by_example(jnp.sum(rival * scores, axis=-1) - jnp.sum(outputs * chosen, axis=-1))
 
 
 def cross_entropy(outputs: Array, y: Array) -> Losses:

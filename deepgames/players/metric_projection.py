@@ -40,18 +40,17 @@ def _onto_ball(ball: L2Ball, w: Array, inverse: Product) -> Array:
     """v = (I + λA⁻¹)⁻¹w with ‖v‖ = R. Newton's method on 1/‖v‖ climbs to λ from 0."""
     eps = float(jnp.finfo(w.dtype).eps)
 
-    def unsolved(carry: Any) -> Array:
-        v, _, turn = carry
-        return (jnp.abs(ball.gauge(v) - 1) > 8 * eps) & (turn < 40) & is_outside(ball, w)
-
+    # The test is carried, not repeated: compiled twice, it could round to two different answers.
     def improve(carry: Any) -> Any:
-        (v, multiplier, turn), wanted = carry, unsolved(carry)
+        v, multiplier, turn, wanted = carry
         drift = _solve(lambda u: u + multiplier * inverse(u), inverse(v), wanted, eps**0.5)
         change = (ball.gauge(v) - 1) * inner(v, v) / inner(v, drift)
         multiplier = jnp.maximum(multiplier + change, multiplier / 2)
-        return _solve(lambda u: u + multiplier * inverse(u), w, wanted, eps), multiplier, turn + 1
+        v = _solve(lambda u: u + multiplier * inverse(u), w, wanted, eps)
+        return v, multiplier, turn + 1, (jnp.abs(ball.gauge(v) - 1) > 8 * eps) & (turn < 40)
 
-    return ball.project(jax.lax.while_loop(unsolved, improve, (w, jnp.zeros((), w.dtype), 0))[0])
+    first = w, jnp.zeros((), w.dtype), 0, is_outside(ball, w)
+    return ball.project(jax.lax.while_loop(lambda carry: carry[-1], improve, first)[0])
 
 
 def _line_search(slope: Callable[[Array], Array], wanted: Array, dtype: Any) -> Array:

@@ -68,18 +68,18 @@ def enter_round(
     account: Account, layer: LayerEntry, grads: list[Array], weights: list[Array], awake: Array
 ) -> Account:
     term = jnp.where(awake, layer.to_matrix(grads).astype(account.reach.dtype), 0)
-    clock = (account.clock + 1) % SETTLE_EVERY
+    clock = account.clock + jnp.any(awake).astype(jnp.int32)
     gradients, _ = jax.lax.while_loop(  # of at most one turn; `cond` would always run under vmap
         lambda carry: carry[1],
         lambda carry: (carry[0].add(jnp.zeros(())), jnp.array(False)),
-        (account.gradients.defer(term), clock == 0),
+        (account.gradients.defer(term), clock == SETTLE_EVERY),
     )
     return account._replace(
         rounds=account.rounds + awake.astype(jnp.int32),
         gradients=gradients,
         played=account.played.add(jnp.where(awake, layer.inner(grads, weights), 0)),
         reach=jnp.maximum(account.reach, jnp.where(awake, layer.inner(weights, weights), 0)),
-        clock=clock,
+        clock=clock % SETTLE_EVERY,
     )
 
 

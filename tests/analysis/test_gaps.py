@@ -132,7 +132,7 @@ def test_a_pooled_filter_matches_scipy():
 def test_hinge_brackets_close_on_the_linear_programs_answer(classes):
     y = LABELS if classes == "one of three" else np.sign(TARGETS)
     problem = apply, dg.errors.hinge, tree(WEIGHTS), (X, y)
-    found = dg.nash_gap(*problem, dg.Box(2.0), units={"Dense_0": "all"})
+    found = dg.nash_gap(*problem, dg.Box(2.0), units={"Dense_0": "all"}, iterations=5000)
     truth = []
     for unit in range(2):
         own, outputs = solves.frozen_outputs(forward, WEIGHTS, "Dense_0", [unit])

@@ -19,7 +19,7 @@ KEY = jax.random.key(0)
 # Each program runs once or twice, so compiling is all of the cost.
 jit = functools.partial(
     jax.jit,
-    compiler_options={"xla_backend_optimization_level": 0, "xla_cpu_use_fusion_emitters": False},
+    compiler_options={"xla_backend_optimization_level": 0},
 )
 
 

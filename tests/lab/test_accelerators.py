@@ -66,8 +66,11 @@ def test_bfloat16_is_for_the_network_and_not_for_players_or_ledger():
 
     rows = experiment.rows_for(0, 120)
     batches = experiment.data.x[rows], experiment.data.y[rows]
-    game = experiment.game
-    state, metrics = jax.jit(lambda: game.play(experiment.start(game, 0), batches))()
-    assert metrics["loss"][-10:].mean() < 0.3
+    (state, metrics), (_, exact) = (
+        jax.jit(lambda game=game: game.play(experiment.start(game, 0), batches))()
+        for game in (experiment.game, experiment_for("digits-maxout").game)
+    )
+    assert not np.array_equal(metrics["loss"], exact["loss"])
+    assert metrics["loss"].mean().item() == pytest.approx(exact["loss"].mean().item(), rel=0.03)
     floats = {v.dtype for v in jax.tree.leaves(state) if jnp.issubdtype(v.dtype, jnp.floating)}
     assert floats == {jnp.dtype("float32")}

@@ -96,7 +96,8 @@ def test_a_config_builds_the_network_that_it_describes(plain, x64):
 
 
 def test_every_gate_can_be_named_in_a_config():
-    names = [name for name in dg.gates.__all__ if name != "smooth"]
+    monitored = ("adaptive_", "wake_")  # they need a monitor: see test_monitors_in_configs
+    names = [name for name in dg.gates.__all__ if not name.startswith(("smooth", *monitored))]
     made = experiment(f"{{conv: 4, kernel: 1, gates: {names}}}, {OUT}", (4, 1))
     assert made.game.model.nodes[0].gates == tuple(getattr(dg.gates, name)() for name in names)
     assert made.check().params["dense1"]["kernel"].shape == (2, 3)
@@ -133,7 +134,7 @@ def test_protagonists_penalties_and_turns(x64):
     [
         ("digits-maxout", [10, 96, 96]),
         ("digits-residual", [10, 16, 16, 16, 16, 16]),
-        ("parity", [1, 64]),
+        ("parity", [1, 128]),
         ("mnist-conv", [10, 16, 32, 128]),
     ],
 )

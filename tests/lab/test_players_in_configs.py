@@ -105,7 +105,7 @@ def test_units_csv_has_each_bound_beside_the_regret_of_its_kind(tmp_path):
     ]
     player = {"name": "optax.rprop", "learning_rate": 0.01}
     config = BASE | {"network": network, "player": player, "within": L1}
-    run = lab.run(config, {"train.average": True}, out=tmp_path / "run")
+    run = lab.run(config, {"train.average": True, "train.batch_size": 5}, out=tmp_path / "run")
     units = pd.read_csv(run.folder / "units.csv")
     layers = dict(list(units.groupby("layer")))
     assert layers.pop("unbounded")[["bound", "bounded_regret"]].isna().all(axis=None)
@@ -115,7 +115,7 @@ def test_units_csv_has_each_bound_beside_the_regret_of_its_kind(tmp_path):
             assert (layer["bounded_regret"] == layer["regret"]).all()
         else:
             assert (layer["bounded_regret"] >= layer["regret"] - 1e-6).all()
-    assert (layers["swap"]["bounded_regret"] > layers["swap"]["regret"]).any()
+    assert (layers["swap"]["bounded_regret"] > 1.001 * layers["swap"]["regret"]).any()
 
 
 @pytest.mark.parametrize(

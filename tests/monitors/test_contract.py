@@ -17,7 +17,7 @@ ROUNDS, SEEDS = 2000, 4
 # The programs are small, so compiling is most of the cost.
 jit = functools.partial(
     jax.jit,
-    compiler_options={"xla_backend_optimization_level": 0, "xla_cpu_use_fusion_emitters": False},
+    compiler_options={"xla_backend_optimization_level": 0},
 )
 
 

@@ -155,7 +155,8 @@ def test_path_sums_equal_an_enumeration_of_paths(seed):
 
 def test_the_random_networks_hold_every_gate_and_ties_and_zeros():
     used = {g[0] for seed in SEEDS for layer in random_layers(seed)[0] for g in layer["gates"]}
-    assert used == set(dg.gates.__all__) - {"smooth"}
+    hard_wired = {name for name in dg.gates.__all__ if not name.startswith(("adaptive_", "wake_"))}
+    assert used == hard_wired - {"smooth"}
     graphs = [graph for seed in SEEDS for trial in trials(seed) for graph in trial.graphs]
     assert sum(graph.ties for graph in graphs) > 50
     assert sum(graph.zeros for graph in graphs) > 20
