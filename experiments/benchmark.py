@@ -41,7 +41,11 @@ def wide(width: int = 1024, batch: int = 100) -> Race:
     if contestants.is_installed("torch"):
         field["PyTorch, fused Adam"] = contestants.torch_adam(widths, data)
     if contestants.is_installed("kfac_jax"):
-        field["kfac-jax"] = contestants.kfac(Mlp(widths, gated=False), data)
+        try:
+            (rival := contestants.kfac(Mlp(widths, gated=False), data)).seconds()
+            field["kfac-jax"] = rival
+        except Exception as error:  # it leans on JAX's internals, and lags behind them
+            print(f"kfac-jax is left out, as it fails with JAX {jax.__version__}: {error!r}")
     return 32, field
 
 

@@ -156,6 +156,7 @@ def kfac_optimiser(model: nn.Module) -> Any:
     return kfac_jax.Optimizer(
         jax.value_and_grad(loss),
         l2_reg=0.0,
+        num_burnin_steps=0,
         inverse_update_period=32,
         curvature_update_period=4,
         norm_constraint=0.01,

@@ -8,10 +8,11 @@ from collections.abc import Callable
 from typing import Any
 
 import jax
+import kfac
 import numpy as np
 import optax
 from common import arguments, interval, print_table
-from contestants import Mlp, is_installed, kfac_optimiser
+from contestants import Mlp
 
 import deepgames as dg
 from deepgames import lab
@@ -37,29 +38,6 @@ def _optax_trainer(make: Callable[[Any, int], Any]) -> Trainer:
     return train
 
 
-def _kfac_trainer() -> Trainer:
-    optimiser, key = kfac_optimiser(MODEL), jax.random.key(0)
-
-    def train(setting: Any, params: Any, data: Any, table: Any) -> Any:
-        x, y = map(np.asarray, data)
-        state = optimiser.init(params, key, (x[:BATCH], y[:BATCH]))
-        for played, rows in enumerate(table):
-            rate = setting[0] * (1 + np.cos(np.pi * played / len(table))) / 2
-            params, state, _ = optimiser.step(
-                params,
-                state,
-                key,
-                batch=(x[rows], y[rows]),
-                learning_rate=rate,
-                momentum=0.9,
-                damping=setting[1],
-                global_step_int=played,
-            )
-        return params
-
-    return train
-
-
 def scores(params: Any, x: Any, y: Any) -> tuple[jax.Array, jax.Array]:
     logits = MODEL.apply({"params": params}, x)
     return dg.errors.cross_entropy(logits, y).mean(), (logits.argmax(axis=1) != y).mean()
@@ -70,18 +48,12 @@ def methods() -> dict[str, tuple[int, Trainer, list[Any]]]:
     adam = _optax_trainer(lambda rate, rounds: optax.adam(cosine(rate, rounds)))
     shared = _optax_trainer(lambda s, rounds: dg.players.nprop_shared(cosine(s[0], rounds), s[1]))
     muon = _optax_trainer(lambda rate, rounds: optax.contrib.muon(cosine(rate, rounds)))
-    found: dict[str, tuple[int, Trainer, list[Any]]] = {
+    return {
         "shared NProp": (2, shared, [(0.03, 0.01), (0.02, 0.003), (0.01, 0.001), (0.05, 0.01)]),
         "Adam": (5, adam, [1e-3, 2e-3, 4e-3, 8e-3]),
         "Muon": (2, muon, [5e-3, 1e-2, 2e-2, 4e-2]),
+        "K-FAC": (2, kfac.train, [(0.003, 0.003), (0.01, 0.003), (0.01, 0.03), (0.03, 0.03)]),
     }
-    if is_installed("kfac_jax"):
-        found["K-FAC"] = (
-            2,
-            _kfac_trainer(),
-            [(0.01, 0.01), (0.03, 0.03), (0.003, 0.003), (0.01, 0.003)],
-        )
-    return found
 
 
 class Problem:

@@ -18,7 +18,8 @@ from jax import Array
 from jax.extend import core
 
 _ELEMENTWISE = frozenset(
-    "abs add convert_element_type div integer_pow max min mul neg rsqrt sign sqrt sub".split()
+    "abs add convert_element_type div integer_pow max min mul neg rsqrt select_n sign sqrt "
+    "sub".split()
 )
 
 

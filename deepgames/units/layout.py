@@ -13,7 +13,7 @@ from jax import Array
 from jaxtyping import Float
 
 from deepgames.units.checks import unknown
-from deepgames.units.sums import column_sums, wide
+from deepgames.units.sums import inner, wide
 
 Layout = Mapping[str, Sequence[int] | int]
 Matrix = Float[Array, "d units"]
@@ -38,6 +38,10 @@ class _Leaf:
     def rows(self) -> int:
         return math.prod(n for a, n in enumerate(self.shape) if a not in self.unit_axes)
 
+    def as_rows(self, value: Array) -> Matrix:
+        units = math.prod(self.shape[axis] for axis in self.unit_axes)
+        return jnp.transpose(jnp.asarray(value), self.order).reshape(self.rows, units)
+
 
 @dataclasses.dataclass(frozen=True)
 class LayerEntry:
@@ -55,21 +59,15 @@ class LayerEntry:
         return sum(leaf.rows for leaf in self.leaves)
 
     def to_matrix(self, values: Sequence[Array]) -> Matrix:
-        return jnp.concatenate(
-            [
-                jnp.transpose(jnp.asarray(value), leaf.order).reshape(leaf.rows, self.units)
-                for leaf, value in zip(self.leaves, values, strict=True)
-            ]
-        )
+        pairs = zip(self.leaves, values, strict=True)
+        return jnp.concatenate([leaf.as_rows(value) for leaf, value in pairs])
 
     def inner(self, a: Sequence[Array], b: Sequence[Array]) -> Array:
         """Each unit's inner product, straight from the leaves, so that no matrix is built."""
         parts = []
         for leaf, one, other in zip(self.leaves, a, b, strict=True):
-            dtype = wide(leaf.dtype)
-            product = jnp.asarray(one, dtype) * jnp.asarray(other, dtype)
-            rows = jnp.transpose(product, leaf.order).reshape(leaf.rows, self.units)
-            parts.append(rows[0] if leaf.rows == 1 else column_sums(rows))
+            one, other = (leaf.as_rows(v).astype(wide(leaf.dtype)) for v in (one, other))
+            parts.append(one[0] * other[0] if leaf.rows == 1 else inner(one, other))
         return sum(parts[1:], parts[0])
 
     @property

@@ -38,7 +38,7 @@ class Account(NamedTuple):
     rounds: Array  # T_j
     gradients: Sum  # Σ g
     played: Sum  # Σ <g, w>
-    reach: Array  # the largest ‖w‖² played
+    reach: Array  # the largest ‖w‖² played; kept only where there is no set
     clock: Array  # rounds since Σ g was last settled
     within: Any
 
@@ -74,11 +74,14 @@ def enter_round(
         lambda carry: (carry[0].add(jnp.zeros(())), jnp.array(False)),
         (account.gradients.defer(term), clock == SETTLE_EVERY),
     )
+    reach = account.reach
+    if account.within is None:
+        reach = jnp.maximum(reach, jnp.where(awake, layer.inner(weights, weights), 0))
     return account._replace(
         rounds=account.rounds + awake.astype(jnp.int32),
         gradients=gradients,
         played=account.played.add(jnp.where(awake, layer.inner(grads, weights), 0)),
-        reach=jnp.maximum(account.reach, jnp.where(awake, layer.inner(weights, weights), 0)),
+        reach=reach,
         clock=clock % SETTLE_EVERY,
     )
 

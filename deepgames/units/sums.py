@@ -2,6 +2,7 @@
 
 from typing import Any, NamedTuple
 
+import jax
 import jax.numpy as jnp
 from jax import Array
 
@@ -13,28 +14,37 @@ def wide(dtype: Any) -> Any:
     return jnp.promote_types(dtype, jnp.float32)
 
 
+def _slabs(values: Array) -> tuple[list[Array], Array | None]:
+    """Equal slabs of rows, and the rows left over."""
+    count = _SLABS if len(values) >= 32 * _SLABS else 1
+    rows = len(values) // count
+    slabs = [values[at * rows : (at + 1) * rows] for at in range(count)]
+    return slabs, values[count * rows :] if len(values) % count else None
+
+
+def _sum_rows(values: Array) -> Array:
+    # At the default precision a GPU would round to TF32.
+    return jnp.tensordot(jnp.ones(len(values), values.dtype), values, 1, precision="highest")
+
+
+def _sum_slabs(slabs: list[Array], rest: Array | None) -> Array:
+    total = _sum_rows(sum(slabs[1:], slabs[0]))
+    return total if rest is None else total + _sum_rows(rest)
+
+
 def column_sums(values: Array) -> Array:
     """The sum over the first axis, in the form that XLA runs fastest on the CPU.
 
     Its own reduction over that axis is slow, and does not fuse with what computes `values`.
     Adding slabs does fuse, and a product with ones sums what is left.
     """
-    if len(values) >= 32 * _SLABS:
-        rows = len(values) // _SLABS
-        slabs = [values[at * rows : (at + 1) * rows] for at in range(_SLABS)]
-        rest = values[_SLABS * rows :]
-        return _by_product(sum(slabs[1:], slabs[0])) + (_by_product(rest) if len(rest) else 0)
-    return _by_product(values)
-
-
-def _by_product(values: Array) -> Array:
-    # At the default precision a GPU would round to TF32.
-    return jnp.tensordot(jnp.ones(len(values), values.dtype), values, 1, precision="highest")
+    return _sum_slabs(*_slabs(values))
 
 
 def inner(a: Array, b: Array) -> Array:
     """Inner product over the first axis."""
-    return column_sums(a * b)
+    # Cut before multiplying, so that XLA sees through a kernel joined to its bias.
+    return _sum_slabs(*jax.tree.map(jnp.multiply, _slabs(a), _slabs(b)))
 
 
 class Sum(NamedTuple):
