@@ -31,21 +31,18 @@ class Tuned(NamedTuple):
     settings: pd.DataFrame  # every setting, as `lab.summarise` gives them
     best: pd.Series
     runs: pd.DataFrame  # the best setting's seeds
-    curves: list[pd.DataFrame]  # and their metrics
 
 
-def tune(config: dict[str, Any], grid: dict[str, Any], seeds: int, by: str | None = None) -> Tuned:
-    """Sweep, and choose on validation data: by error, or by the figure `by`."""
+def tune(config: dict[str, Any], grid: dict[str, Any], seeds: int) -> Tuned:
+    """Sweep, and choose on validation data."""
     with tempfile.TemporaryDirectory() as scratch:
         results = lab.sweep(config, grid, seeds=seeds, out=scratch)
         if (results["status"] == "interrupted").any():
             raise KeyboardInterrupt
         settings = lab.summarise(results)
-        whole = settings[settings["finished"] == seeds]
-        best = settings.loc[whole[by].idxmin() if by else settings["best"].idxmax()]
+        best = settings.loc[settings["best"].idxmax()]
         runs = results[np.all([results[key] == best[key] for key in grid], axis=0)]
-        curves = [pd.read_csv(f"{scratch}/members/{m}/metrics.csv") for m in runs["member"]]
-    return Tuned(settings, best, runs, curves)
+    return Tuned(settings, best, runs)
 
 
 def interval(values: Any, form: str = ".3g") -> str:

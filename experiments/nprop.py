@@ -1,61 +1,86 @@
-"""Exact NProp against first-order players, by examples and by seconds, in one pass over MNIST."""
+"""Exact NProp against first-order players, by examples and by seconds, in one pass over MNIST.
 
-import tempfile
+Each player tries six settings on the first seed. The lowest online loss wins: it is taken on
+examples not yet trained on, and uses no test data.
+"""
+
+import functools
+import time
 from typing import Any
 
+import jax
 import numpy as np
-import pandas as pd
-from common import arguments, band, interval, mlp, panels, print_table, save, tune
+import optax
+from common import arguments, band, interval, panels, print_table, save
+from contestants import Mlp
 
+import deepgames as dg
 from deepgames import lab
 
-SPREAD = 2.0 ** np.arange(-3, 3)  # six settings for every method
-COSINE = {"name": "optax.cosine_decay_schedule", "decay_steps": "rounds"}
-RATE, PEAK = "player.learning_rate", "player.learning_rate.init_value"
-METHODS: dict[str, tuple[dict[str, Any], dict[str, Any]]] = {
-    "NProp": ({"name": "nprop"}, {RATE: [0.04, 0.08, 0.16], "player.epsilon": [0.03, 0.12]}),
-    "plain Adam, cosine": (
-        {"name": "optax.adam", "whole": True, "learning_rate": COSINE},
-        {PEAK: 0.01 * SPREAD},
-    ),
-    "sleeping Adam, cosine": (
-        {"name": "optax.adam", "learning_rate": COSINE},
-        {PEAK: 0.01 * SPREAD},
-    ),
-    "OGD, cosine": ({"name": "ogd", "learning_rate": COSINE}, {PEAK: 0.3 * SPREAD}),
-    "AdaGrad": ({"name": "adagrad"}, {RATE: 0.1 * SPREAD}),
+STRETCHES, STRETCH, BATCH = 20, 171, 16
+COSINE = functools.partial(optax.cosine_decay_schedule, decay_steps=STRETCHES * STRETCH)
+
+
+def around(rate: float) -> list[tuple[float, ...]]:
+    return [(rate * 2.0**power,) for power in range(-3, 3)]
+
+
+METHODS: dict[str, tuple[Any, list[tuple[float, ...]]]] = {
+    "NProp": (dg.players.nprop, [(r, e) for r in (0.04, 0.08, 0.16) for e in (0.03, 0.12)]),
+    "plain Adam, cosine": (lambda rate: dg.whole(optax.adam(COSINE(rate))), around(0.01)),
+    "sleeping Adam, cosine": (lambda rate: optax.adam(COSINE(rate)), around(0.01)),
+    "OGD, cosine": (lambda rate: dg.players.ogd(COSINE(rate)), around(0.3)),
+    "AdaGrad": (dg.players.adagrad, around(0.1)),
 }
+
+
+class Trial:
+    """One player, compiled once for all its settings."""
+
+    def __init__(self, player: Any, data: Any) -> None:
+        def game(setting: Any) -> dg.Game:
+            return dg.Game(Mlp((64, 32)), dg.errors.cross_entropy, player(*setting))
+
+        self.x, self.y, self.rows = data.x.reshape(len(data.x), -1), data.y, data.rows
+        self.start = jax.jit(lambda setting, key: game(setting).init(key, self.x[:1]))
+        self.play = jax.jit(lambda setting, state, batches: game(setting).play(state, batches))
+        self.apply = jax.jit(lambda setting, state, x: game(setting).apply(state, x).argmax(1))
+
+    def run(self, setting: Any, seed: int) -> dict[str, Any]:
+        def error(split: str) -> float:
+            rows = self.rows[split]
+            return float(np.mean(self.apply(setting, state, self.x[rows]) != self.y[rows]))
+
+        order = np.random.default_rng(seed).permutation(self.rows["train"])
+        state, log = self.start(setting, jax.random.key(seed)), []
+        for rows in order[: STRETCHES * STRETCH * BATCH].reshape(STRETCHES, STRETCH, BATCH):
+            batches, began = jax.device_put((self.x[rows], self.y[rows])), time.perf_counter()
+            state, metrics = jax.block_until_ready(self.play(setting, state, batches))
+            log.append((time.perf_counter() - began, np.mean(metrics["loss"]), error("validation")))
+        seconds, losses, errors = np.array(log).T
+        online = np.nan_to_num(losses.mean(), nan=np.inf)
+        return {"seconds": seconds, "online": online, "errors": errors, "test": error("test")}
 
 
 def main() -> None:
     options = arguments(__doc__).parse_args()
-    base = {
-        "data": {"name": "mnist", "path": options.data, "pool": 2},
-        "network": mlp(64, 32),
-        "train": {"epochs": 1, "batch_size": 16, "log_every": 200},
-    }
+    data, rows = lab.load_data(name="mnist", path=options.data, pool=2), []
     figure, axes = panels(
         ["By examples", "By seconds"], ["examples", "seconds of training"], ["validation error"] * 2
     )
-    rows = []
     for label, (player, grid) in METHODS.items():
-        # Online loss is taken on examples not yet trained on, and uses no test data.
-        found = tune(base | {"player": player}, grid, options.seeds, by="online_loss")
-        chosen = {key: float(found.best[key]) for key in grid}
-        with tempfile.TemporaryDirectory() as scratch:  # alone, as a sweep shares its seconds
-            lab.run(base | {"player": player}, chosen, out=scratch)
-            seconds = pd.read_csv(f"{scratch}/metrics.csv")["seconds"]
-        errors = [curve["validation_error"] for curve in found.curves]
-        band(axes[0], found.curves[0]["examples"], errors, label)
+        trial = Trial(player, data)
+        tried = {setting: trial.run(setting, 0) for setting in grid}
+        best = min(tried, key=lambda setting: tried[setting]["online"])
+        runs = [tried[best], *(trial.run(best, seed) for seed in range(1, options.seeds))]
+        seconds = np.median([run["seconds"] for run in runs], axis=0).cumsum()
+        errors = [run["errors"] for run in runs]
+        band(axes[0], STRETCH * BATCH * np.arange(1, STRETCHES + 1), errors, label)
         band(axes[1], seconds, errors, label)
+        online, test = ([run[key] for run in runs] for key in ("online", "test"))
+        setting = ", ".join(f"{value:.2g}" for value in best)
         rows.append(
-            [
-                label,
-                ", ".join(f"{value:.2g}" for value in chosen.values()),
-                interval(found.runs["online_loss"], ".3f"),
-                interval(found.runs["test_error"], ".2%"),
-                f"{seconds.iloc[-1]:.1f}",
-            ]
+            [label, setting, interval(online, ".3f"), interval(test, ".2%"), f"{seconds[-1]:.2f}"]
         )
     for one in axes:
         one.set_ylim(0.02, 0.12)

@@ -27,4 +27,4 @@ def resolve_units(choice: Any, layers: Roster, key: str, ranking: Callable[[str]
 
 
 def default_iterations(examples: int) -> int:
-    return int(np.clip(12_000_000 // examples, 40, 600))
+    return int(np.clip(12_000_000 // examples, 40, 250))

@@ -43,7 +43,7 @@ def plan_recording(
     ]
     if choice is None:  # a few units of each dense layer that fits, from the output back
         count, room, choice = (
-            max(min(WORK // (examples * outputs), 8), 2),
+            max(min(WORK // (examples * outputs), 4), 2),
             options.budget_mb * 1e6,
             {},
         )
