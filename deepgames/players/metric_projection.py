@@ -46,7 +46,9 @@ def _onto_ball(ball: L2Ball, w: Array, inverse: Product) -> Array:
         drift = _solve(lambda u: u + multiplier * inverse(u), inverse(v), wanted, eps**0.5)
         change = (ball.gauge(v) - 1) * inner(v, v) / inner(v, drift)
         multiplier = jnp.maximum(multiplier + change, multiplier / 2)
-        v = _solve(lambda u: u + multiplier * inverse(u), w, wanted, eps)
+        # Solving for a correction lets each turn mend the rounding of those before it.
+        missing = w - v - multiplier * inverse(v)
+        v = v + _solve(lambda u: u + multiplier * inverse(u), missing, wanted, eps)
         return v, multiplier, turn + 1, (jnp.abs(ball.gauge(v) - 1) > 8 * eps) & (turn < 40)
 
     first = w, jnp.zeros((), w.dtype), 0, is_outside(ball, w)
