@@ -5,10 +5,12 @@ a few thousand weights that costs more than the arithmetic. A call marked as sma
 one function, but only some operations can be, so anything else is left as it is.
 """
 
+import math
 from collections.abc import Callable
 from typing import Any
 
 import jax
+from jax.custom_batching import custom_vmap
 from jax.experimental.xla_metadata import set_xla_metadata
 from jax.extend import core
 
@@ -23,6 +25,17 @@ _SUPPORTED = frozenset(
 )
 
 
+def _goes_to_a_library(eqn: Any) -> bool:
+    """JAX 0.10 hands these to YNNPACK, and then fails to compile them into one function."""
+    name, sizes = eqn.primitive.name, [var.aval.size for var in eqn.invars]
+    if name != "dot_general":
+        return name.startswith("reduce_") and sizes[0] >= 4096
+    (summed, _), (stacked, _) = eqn.params["dimension_numbers"]
+    depth, stack = (math.prod(eqn.invars[0].aval.shape[a] for a in s) for s in (summed, stacked))
+    sides = [depth, *(size // max(depth * stack, 1) for size in sizes)]
+    return min(sides) > 1 and max(sides) >= 8 or max(sides[1:]) == 1 and sizes[0] >= 4096
+
+
 def _is_small(jaxpr: Any) -> bool:
     """Operations whose results go unused, such as keys that nobody draws from, do not count."""
     needed = set(map(id, jaxpr.outvars))
@@ -32,18 +45,40 @@ def _is_small(jaxpr: Any) -> bool:
         needed.update(map(id, eqn.invars))
         fits = all(var.aval.size <= LARGEST_ARRAY for var in eqn.outvars)
         inner = all(map(_is_small, core.jaxprs_in_params(eqn.params)))
-        if eqn.primitive.name not in _SUPPORTED or not fits or not inner:
+        if eqn.primitive.name not in _SUPPORTED or not fits or not inner or _goes_to_a_library(eqn):
             return False
     return True
 
 
+def _as_one_kernel(jaxpr: Any) -> Callable[..., Any]:
+    """Batched or differentiated, a program is no longer the one found small, and runs plainly."""
+
+    def plain(consts: Any, arguments: Any) -> Any:
+        return jax.core.eval_jaxpr(jaxpr, consts, *arguments)
+
+    @custom_vmap
+    def marked(consts: Any, arguments: Any) -> Any:
+        *results, last = jax.jit(plain)(consts, arguments)
+        # Marking a result marks the call that made it.
+        return [*results, set_xla_metadata(last, xla_cpu_small_call="true", inlineable="false")]
+
+    @marked.def_vmap
+    def batched(_: int, is_batched: Any, *both: Any) -> Any:
+        axes = jax.tree.map(lambda flag: 0 if flag else None, tuple(is_batched))
+        return jax.vmap(plain, axes)(*both), [True] * len(jaxpr.outvars)
+
+    function = jax.custom_jvp(lambda *both: marked(*both))
+    function.defjvp(lambda primals, tangents: jax.jvp(plain, primals, tangents))
+    return function
+
+
 def scan_rounds(step: Callable[[Any, Any], tuple[Any, Any]], state: Any, rounds: Any) -> Any:
-    """`lax.scan` of a step whose metrics have a "loss"."""
+    """`lax.scan` of a step whose last metric is a float."""
     step = jax.jit(step, inline=True)  # so that it is traced once
     first = jax.tree.map(lambda values: values[0], rounds)
     if jax.default_backend() != "cpu" or not _is_small(jax.make_jaxpr(step)(state, first).jaxpr):
         return jax.lax.scan(step, state, rounds)
-    state, metrics = jax.jit(lambda *both: jax.lax.scan(step, *both))(state, rounds)
-    # Marking a result marks the call that made it.
-    loss = set_xla_metadata(metrics["loss"], xla_cpu_small_call="true", inlineable="false")
-    return state, metrics | {"loss": loss}
+    scan = jax.make_jaxpr(lambda *both: jax.lax.scan(step, *both), return_shape=True)
+    program, shapes = scan(state, rounds)
+    results = _as_one_kernel(program.jaxpr)(program.consts, jax.tree.leaves((state, rounds)))
+    return jax.tree.unflatten(jax.tree.structure(shapes), results)
