@@ -23,9 +23,10 @@ from deepgames.network.passes import (
     run_pass,
 )
 from deepgames.units.layout import Layout, Roster, by_layer, path_names, roster
-from deepgames.units.ledger import track_regret
+from deepgames.units.ledger import accounts, track_regret
 from deepgames.units.population import Players, per_unit, players_by_layer
 from deepgames.units.referee import Sets, referee, start_within
+from deepgames.units.scheduling import not_before
 from deepgames.units.sums import Sum
 
 Error = Callable[[Any, Any], Array]
@@ -319,7 +320,8 @@ class Game:
             updates, after = links.update(
                 seen.grads, now.links, now.params, awake=seen.awake, key=key
             )
-            return optax.apply_updates(now.params, updates), after
+            readers = [(own.played.total, own.reach) for own in accounts(after[0]).values()]
+            return optax.apply_updates(now.params, not_before(readers, updates)), after
 
         if not self.in_turn:
             return play(state, seen)

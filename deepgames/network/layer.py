@@ -10,6 +10,7 @@ import numpy as np
 from jax import Array
 from jax.ad_checkpoint import checkpoint_name
 
+from deepgames.network.dense import joint_gradient_hooks
 from deepgames.network.gates.chance import DropConnect
 from deepgames.network.gates.monitored import Decision, Monitored
 from deepgames.network.windows import convolution_by
@@ -191,9 +192,12 @@ class Layer(nn.Module):
             return jnp.sum(self.gates[on_edges[0]].weigh(slope, inputs[..., None]) * kernel, -2)
 
         hooks: dict[str, Any] = {}
+        on_cpu = jax.default_backend() == "cpu"
         if is_dense and on_edges:
             hooks["dot_general"] = product
+        elif is_dense and x.ndim == 2 and on_cpu and self.has_rng(GATE_STREAM):  # in training
+            hooks = joint_gradient_hooks(affine)
         is_monitored = any(isinstance(gate, Monitored) for gate in self.gates)
-        if is_conv and (on_edges or spell_out or is_monitored or jax.default_backend() == "cpu"):
+        if is_conv and (on_edges or spell_out or is_monitored or on_cpu):
             hooks["conv_general_dilated"] = convolution_by(product)
         return affine.clone(parent=self.scope, name=None, **hooks)(x), seen[-1]

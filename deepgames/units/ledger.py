@@ -11,6 +11,7 @@ from jax import Array
 from deepgames.units.alarm import Awake, own_share, refuse_misspelt_awake, who_is_awake
 from deepgames.units.layout import LayerEntry, Layout, Matrix, roster
 from deepgames.units.referee import Sets, sets_by_layer
+from deepgames.units.scheduling import only_if
 from deepgames.units.sets import BUILT_IN, ActionSet, norm
 from deepgames.units.sums import Sum, wide
 
@@ -69,11 +70,8 @@ def enter_round(
 ) -> Account:
     term = jnp.where(awake, layer.to_matrix(grads).astype(account.reach.dtype), 0)
     clock = account.clock + jnp.any(awake).astype(jnp.int32)
-    gradients, _ = jax.lax.while_loop(  # of at most one turn; `cond` would always run under vmap
-        lambda carry: carry[1],
-        lambda carry: (carry[0].add(jnp.zeros(())), jnp.array(False)),
-        (account.gradients.defer(term), clock == SETTLE_EVERY),
-    )
+    gradients = account.gradients.defer(term)
+    gradients = only_if(clock == SETTLE_EVERY, lambda total: total.add(jnp.zeros(())), gradients)
     reach = account.reach
     if account.within is None:
         reach = jnp.maximum(reach, jnp.where(awake, layer.inner(weights, weights), 0))

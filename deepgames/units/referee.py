@@ -7,9 +7,9 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import optax
-from jax import Array
 
 from deepgames.units.layout import Layout, Matrix, by_layer, roster
+from deepgames.units.scheduling import only_if
 from deepgames.units.sets import ActionSet, bring_inside, is_outside, require_set
 from deepgames.units.sums import wide
 
@@ -42,14 +42,12 @@ def start_within(params: Any, within: Sets, *, layout: Layout | None = None) -> 
 def _correct(within: ActionSet, update: Matrix, weights: Matrix) -> Matrix:
     outside = jax.vmap(functools.partial(is_outside, within), 1)(weights + update)
 
-    def project(carry: tuple[Matrix, Array]) -> tuple[Matrix, Array]:
-        step = carry[0]
+    def project(step: Matrix) -> Matrix:
         inside = jax.vmap(within.project, 1, 1)((weights + step).astype(wide(step.dtype)))
         offenders = outside & jnp.any(step != 0, axis=0)  # a sleeper is left alone
-        return jnp.where(offenders, (inside - weights).astype(step.dtype), step), jnp.array(False)
+        return jnp.where(offenders, (inside - weights).astype(step.dtype), step)
 
-    # A loop of at most one turn, as `cond` would project in every round under vmap.
-    return jax.lax.while_loop(lambda carry: carry[1], project, (update, jnp.any(outside)))[0]
+    return only_if(jnp.any(outside), project, update)
 
 
 def referee(within: Sets, *, layout: Layout | None = None) -> optax.GradientTransformation:
