@@ -1,4 +1,5 @@
 import os
+import tempfile
 
 import jax
 import pytest
@@ -6,6 +7,10 @@ import pytest
 # The command line caches compilations in the user's home. Tests must neither read nor write that.
 os.environ["JAX_ENABLE_COMPILATION_CACHE"] = "false"
 jax.config.update("jax_enable_compilation_cache", False)
+# NProp's kernel is kept there too. Workers and commands inherit this folder, and share one build.
+if "PYTEST_XDIST_WORKER" not in os.environ:
+    _CACHE = tempfile.TemporaryDirectory()
+    os.environ["XDG_CACHE_HOME"] = _CACHE.name
 # A GPU's default rounds float32 products to TF32, which no comparison with NumPy would survive.
 os.environ["XLA_PYTHON_CLIENT_PREALLOCATE"] = "false"
 jax.config.update("jax_default_matmul_precision", "highest")

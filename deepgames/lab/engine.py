@@ -1,7 +1,7 @@
 """The compiled parts of a run. The data stay on the device, and rounds run in scanned chunks."""
 
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import jax
@@ -60,8 +60,13 @@ class Engine:
     def member(self, tree: Any, index: int) -> Any:
         return jax.tree.map(lambda values: values[index], tree) if self.is_group else tree
 
-    def _call(self, function: Callable[..., Any], own: Any, *shared: Any, out: Any = None) -> Any:
-        """Call `function(game, *own, *shared)`. Compiled ahead, it cannot recompile unnoticed."""
+    def _call(
+        self, function: Any, own: Any, *shared: Any, out: Any = None, brief: bool = False
+    ) -> Any:
+        """Call `function(game, *own, *shared)`. Compiled ahead, it cannot recompile unnoticed.
+
+        What is `brief` runs once, or seldom, and would take longer to optimise than to run.
+        """
 
         def one(numbers: dict[Key, Array], own: Any, shared: Any) -> Any:
             first = self.experiment
@@ -76,8 +81,7 @@ class Engine:
                 {"out_shardings": out or self.placement.along()} if self.placement.mesh else {}
             )
             lowered = jax.jit(batched, **shardings).lower(*arguments)
-            # What runs once, or seldom, takes longer to optimise than to run.
-            is_brief = name in ("start", "standings") and jax.default_backend() == "cpu"
+            is_brief = brief and jax.default_backend() == "cpu"
             options: Any = {"xla_backend_optimization_level": 0} if is_brief else None
             self._compiled[name] = lowered.compile(options)
             self.compile_seconds += time.perf_counter() - began
@@ -85,7 +89,7 @@ class Engine:
 
     def start(self) -> GameState:
         seeds = self.stack([np.uint32(one.config.seed) for one in self.members])
-        return self._call(self.experiment.start, [seeds], out=self._state_sharding)
+        return self._call(self.experiment.start, [seeds], out=self._state_sharding, brief=True)
 
     def to_host(self, state: GameState) -> list[Any]:
         """Each member's state in NumPy, with keys as their data."""
@@ -185,7 +189,7 @@ class Engine:
         return Evaluation(loss, error, jax.tree.map(lambda *flags: np.any(flags, axis=0), *woken))
 
     def standings(self, state: GameState) -> dict[str, dict[str, np.ndarray]]:
-        return jax.device_get(self._call(standings, [state]))
+        return jax.device_get(self._call(standings, [state], brief=True))
 
     def averaged(self, state: GameState) -> GameState:
         """The state with each unit playing the average of its waking plays."""

@@ -17,9 +17,9 @@ from deepgames.monitors.interface import (
     require_share,
     sample,
     scaling,
-    times,
 )
 from deepgames.units.checks import require_positive
+from deepgames.units.sums import times
 
 Policy = Callable[[Context], Any]
 

@@ -92,7 +92,3 @@ def require_arm(name: str, arm: Any, arms: int) -> None:
     """Only a constant can be checked; one that depends on the context is left to `by_arm`."""
     if not is_traced(arm) and not 0 <= np.asarray(arm) < arms:
         raise ValueError(f"{name} gives arm {arm}, but the arms are 0 to {arms - 1}.")
-
-
-def times(a: Array, b: Array) -> Array:
-    return jnp.matmul(a, b, precision="highest")

@@ -16,11 +16,11 @@ from deepgames.monitors.interface import (
     require_share,
     sample,
     scaling,
-    times,
     with_bias,
 )
 from deepgames.units.checks import require, require_positive
 from deepgames.units.player import require_player
+from deepgames.units.sums import times
 
 
 class ModelState(NamedTuple):

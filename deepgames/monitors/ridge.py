@@ -6,7 +6,7 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
-from deepgames.monitors.interface import times
+from deepgames.units.sums import times
 
 
 class Ridge(NamedTuple):

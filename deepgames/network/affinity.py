@@ -8,6 +8,8 @@ import jax
 import jax.numpy as jnp
 from jax.extend import core
 
+from deepgames.units.in_place import bind
+
 # Operations that only move values about. Where one also reads indices or a predicate, the slice
 # picks out the operands that are values.
 REARRANGEMENTS = dict.fromkeys(
@@ -51,11 +53,6 @@ def _rounds(eqn: Any) -> bool:
         return False
     before, after = eqn.invars[0].aval.dtype, eqn.outvars[0].aval.dtype
     return jnp.issubdtype(before, jnp.inexact) and not jnp.issubdtype(after, jnp.inexact)
-
-
-def bind(eqn: Any, inputs: Sequence[Any], **changed: Any) -> list[Any]:
-    result = eqn.primitive.bind(*inputs, **(eqn.params | changed))
-    return list(result) if eqn.primitive.multiple_results else [result]
 
 
 def follow(

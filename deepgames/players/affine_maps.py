@@ -9,12 +9,11 @@ from jax import Array
 from jax.custom_batching import sequential_vmap
 
 from deepgames.players.gradient_descent import ogd_adaptive
-from deepgames.players.newton import times
 from deepgames.units.checks import require_positive
 from deepgames.units.linear_maps import total_linear_regret
 from deepgames.units.player import Described, vector_player
 from deepgames.units.sets import ActionSet, L2Ball, norm
-from deepgames.units.sums import Sum, inner
+from deepgames.units.sums import Sum, inner, times
 
 # One unit at a time: batched LAPACK calls in several layers deadlock XLA on the CPU.
 _svd = sequential_vmap(lambda matrix: tuple(jnp.linalg.svd(matrix)))

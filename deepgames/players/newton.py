@@ -3,34 +3,32 @@
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
+import jax
 import jax.numpy as jnp
 import optax
 from jax import Array
 
+from deepgames.players.factors import Factors, add_outer, inverse_root, scaled_identity
 from deepgames.players.gradient_descent import rate_at
 from deepgames.players.metric_projection import project_in_metric
 from deepgames.units.checks import require, require_positive, require_rate, unknown
 from deepgames.units.player import Described, Unconfined, vector_player
-from deepgames.units.sets import ActionSet, require_set
-from deepgames.units.sums import inner
+from deepgames.units.scheduling import only_if
+from deepgames.units.sets import ActionSet, is_outside, require_set
+from deepgames.units.sums import inner, times, wide
 
 
 class NPropState(NamedTuple):
     rounds: Array
-    # S, with A⁻¹ = S Sᵀ. Updating A⁻¹ itself loses definiteness in float32; this cannot.
-    root: Array
-    largest_square: Array  # of a gradient's norm, which Theorem 6 takes to be bounded
+    factors: Factors
+    largest_square: Array | None  # of a gradient's norm, which Theorem 6 takes to be bounded
     unconfined: Unconfined | None
-
-
-def times(matrix: Array, vector: Array) -> Array:
-    return jnp.matmul(matrix, vector, precision="highest")
 
 
 def nprop(
     learning_rate: optax.ScalarOrSchedule, epsilon: float, within: ActionSet | None = None
 ) -> Described:
-    """A += g gᵀ; w <- Proj_A(w - learning_rate A⁻¹ g), from A = epsilon I. It holds d² numbers.
+    """A += g gᵀ; w <- Proj_A(w - learning_rate A⁻¹ g), from A = epsilon I. It holds d²/2 numbers.
 
     >>> player, w = nprop(1.0, epsilon=3.0), jnp.zeros(1)
     >>> round(player.update(jnp.ones(1), player.init(w), w)[0].item(), 6)
@@ -41,6 +39,14 @@ def nprop(
     return _newton(lambda _: (learning_rate, epsilon), within)
 
 
+def _project(within: ActionSet, w: Array, factors: Factors) -> Array:
+    def project(w: Array) -> Array:
+        root = inverse_root(factors, w.size)
+        return project_in_metric(within, w, lambda v: times(v, root), lambda v: times(root, v))
+
+    return only_if(is_outside(within, w), project, w)
+
+
 def _newton(
     constants: Callable[[int], tuple[Any, Any]], within: ActionSet | None, **facts: Any
 ) -> Described:
@@ -48,19 +54,18 @@ def _newton(
 
     def start(w: Array) -> NPropState:
         epsilon, mark = constants(w.size)[1], Unconfined() if within is None else None
-        root = jnp.eye(w.size, dtype=w.dtype) / jnp.sqrt(jnp.asarray(epsilon, w.dtype))
-        return NPropState(jnp.zeros((), jnp.int32), root, jnp.zeros((), w.dtype), mark)
+        factors = scaled_identity(w.size, epsilon, wide(w.dtype))
+        largest = jnp.zeros((), w.dtype) if "bound" in facts else None
+        return NPropState(jnp.zeros((), jnp.int32), factors, largest, mark)
 
     def move(g: Array, state: NPropState, w: Array) -> tuple[Array, NPropState]:
-        u = times(state.root.T, g)
-        pushed, c = times(state.root, u), 1 + inner(u, u)
-        root = state.root - jnp.outer(pushed / (c + jnp.sqrt(c)), u)
-        step = -jnp.asarray(rate_at(constants(w.size)[0], state.rounds), w.dtype) * pushed / c
+        factors, direction = add_outer(state.factors, g)
+        step = -jnp.asarray(rate_at(constants(w.size)[0], state.rounds), w.dtype) * direction
         if within is not None:
-            products = (lambda v: times(root, v)), (lambda v: times(root.T, v))
-            step = project_in_metric(within, w + step, *products) - w
-        largest = jnp.maximum(state.largest_square, inner(g, g))
-        return step, NPropState(optax.safe_increment(state.rounds), root, largest, state.unconfined)
+            step = _project(within, w + step, factors) - w
+        largest = jax.tree.map(lambda most: jnp.maximum(most, inner(g, g)), state.largest_square)
+        rounds = optax.safe_increment(state.rounds)
+        return step.astype(w.dtype), NPropState(rounds, factors, largest, state.unconfined)
 
     return vector_player(start, move, within, losses="exp-concave", **facts)
 
@@ -83,6 +88,7 @@ def nprop_theorem(within: ActionSet, gradient_bound: float, alpha: float) -> Des
 
     def bound(state: NPropState, w: Array) -> Array:
         factor = 5 * w.size * (1 / alpha + gradient_bound * within.diameter(w.size))
+        assert state.largest_square is not None
         within_limit = state.largest_square <= gradient_bound**2 * (1 + 8 * jnp.finfo(w.dtype).eps)
         rounds = state.rounds.astype(w.dtype)
         return jnp.where((rounds >= 2) & within_limit, factor * jnp.log(rounds), jnp.nan)

@@ -10,13 +10,12 @@ from jax.custom_batching import sequential_vmap
 
 from deepgames.players.gradient_descent import rate_at
 from deepgames.players.metric_projection import project_in_metric
-from deepgames.players.newton import times
 from deepgames.units.checks import require, require_count, require_positive, require_rate
 from deepgames.units.layout import Matrix, roster
 from deepgames.units.memory import require_memory
 from deepgames.units.player import Described, Unconfined, describe
 from deepgames.units.sets import ActionSet, require_set
-from deepgames.units.sums import inner, wide
+from deepgames.units.sums import inner, times, wide
 
 SKETCH = 8  # random combinations of the units' gradients that stand for them in each round
 

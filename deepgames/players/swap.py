@@ -7,9 +7,8 @@ import jax.numpy as jnp
 from jax import Array
 
 from deepgames.players.corners import corner_losses, mixture_of, point_of
-from deepgames.players.newton import times
 from deepgames.units.player import Described, vector_player
-from deepgames.units.sums import Sum, inner
+from deepgames.units.sums import Sum, inner, times
 
 
 class SwapState(NamedTuple):

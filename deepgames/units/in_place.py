@@ -21,6 +21,20 @@ _ELEMENTWISE = frozenset(
     "abs add convert_element_type div integer_pow max min mul neg rsqrt select_n sign sqrt "
     "sub".split()
 )
+_IDLES = "idles_on_zero"
+
+
+def idles_on_zero(function: Callable[[Any, Array], Any]) -> Callable[[Any, Array], Any]:
+    """Marks `function(arrays, g) -> (arrays, ...)` as changing no bit of them when g is zero.
+
+    A sleeper is then given a zero, and its arrays need no choosing.
+    """
+
+    def marked(arrays: Any, g: Array) -> Any:
+        return function(arrays, g)
+
+    marked.__name__ = _IDLES
+    return jax.jit(marked)
 
 
 def _select(is_awake: Array, new: Array, old: Array) -> Array:
@@ -28,9 +42,10 @@ def _select(is_awake: Array, new: Array, old: Array) -> Array:
     return jnp.where(is_awake, new if is_key else jnp.asarray(new, old.dtype), old)
 
 
-def _bind(eqn: Any, inputs: Sequence[Any]) -> list[Any]:
-    result = eqn.primitive.bind(*inputs, **eqn.primitive.get_bind_params(eqn.params))
-    return result if eqn.primitive.multiple_results else [result]
+def bind(eqn: Any, inputs: Sequence[Any], **changed: Any) -> list[Any]:
+    """Run one equation of a jaxpr."""
+    result = eqn.primitive.bind(*inputs, **eqn.primitive.get_bind_params(eqn.params | changed))
+    return list(result) if eqn.primitive.multiple_results else [result]
 
 
 class _Replay:
@@ -39,7 +54,15 @@ class _Replay:
     def __init__(self) -> None:
         self.recipes: dict[int, tuple[Any, list[Any], Any]] = {}
 
-    def run(self, program: Any, arguments: Sequence[Any], amend: Callable[..., Any]) -> list[Any]:
+    def apply(self, eqn: Any, inputs: list[Any]) -> list[Any]:
+        if eqn.primitive.name == "jit":
+            return self.run(eqn.params["jaxpr"], inputs, self.apply)
+        results = bind(eqn, inputs)
+        if eqn.primitive.name in _ELEMENTWISE:  # the result is held so that its id lasts
+            self.recipes[id(results[0])] = eqn, inputs, results[0]
+        return results
+
+    def run(self, program: Any, arguments: Sequence[Any], apply: Callable[..., Any]) -> list[Any]:
         jaxpr = program.jaxpr
         names, given = [*jaxpr.constvars, *jaxpr.invars], [*program.consts, *arguments]
         values = dict(zip(names, given, strict=True))
@@ -48,21 +71,15 @@ class _Replay:
             return var.val if isinstance(var, core.Literal) else values[var]
 
         for eqn in jaxpr.eqns:
-            inputs = [read(var) for var in eqn.invars]
-            if eqn.primitive.name == "jit":
-                results = self.run(eqn.params["jaxpr"], inputs, lambda _, value: value)
-            else:
-                results = _bind(eqn, inputs)
-                if eqn.primitive.name in _ELEMENTWISE:  # the result is held so that its id lasts
-                    self.recipes[id(results[0])] = eqn, inputs, results[0]
-            values.update((v, amend(v, r)) for v, r in zip(eqn.outvars, results, strict=True))
+            results = apply(eqn, [read(var) for var in eqn.invars])
+            values.update(zip(eqn.outvars, results, strict=True))
         return [read(var) for var in jaxpr.outvars]
 
     def rows(self, whole: Array, cut: slice) -> Array:
         @functools.cache
         def remake(made: int) -> Array:
             eqn, inputs, _ = self.recipes[made]
-            return _bind(eqn, [part(value) for value in inputs])[0]
+            return bind(eqn, [part(value) for value in inputs])[0]
 
         def part(value: Any) -> Any:
             if jnp.shape(value)[:1] != whole.shape[:1]:  # a scalar, or an axis that broadcasts
@@ -94,16 +111,23 @@ def move_if_awake(
         and (var.aval.shape, var.aval.dtype) == (value.shape, value.dtype)
         and sum(var is other for other in outputs) == 1
     }
-    chosen = set()
+    chosen, replay = set(), _Replay()
 
     def choose_early(var: Any, value: Array) -> Array:
-        if id(var) not in early:
+        if id(var) not in early or id(var) in chosen:
             return value
         chosen.add(id(var))
         return _select(is_awake, value, early[id(var)])
 
-    replay = _Replay()
-    update, *new = replay.run(program, (), choose_early)
+    def apply(eqn: Any, inputs: list[Any]) -> list[Any]:
+        if eqn.params.get("name") == _IDLES:
+            *arrays, g = inputs
+            pairs = zip(eqn.outvars, arrays, strict=False)
+            chosen.update(id(var) for var, array in pairs if early.get(id(var)) is array)
+            inputs = [*arrays, jnp.where(is_awake, g, 0)]
+        return list(map(choose_early, eqn.outvars, replay.apply(eqn, inputs)))
+
+    update, *new = replay.run(program, (), apply)
     after = [
         value if id(var) in chosen else _select(is_awake, value, kept)
         for var, value, kept in zip(outputs[1:], new, before, strict=True)

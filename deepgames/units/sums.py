@@ -14,6 +14,11 @@ def wide(dtype: Any) -> Any:
     return jnp.promote_types(dtype, jnp.float32)
 
 
+def times(a: Array, b: Array) -> Array:
+    """A matrix product. At the default precision a GPU would round to TF32."""
+    return jnp.matmul(a, b, precision="highest")
+
+
 def _slabs(values: Array) -> tuple[list[Array], Array | None]:
     """Equal slabs of rows, and the rows left over."""
     count = _SLABS if len(values) >= 32 * _SLABS else 1

@@ -169,7 +169,7 @@ def test_a_bad_preset_plugin_or_data_file_is_named():
 def test_a_player_too_large_for_memory_is_refused_with_its_size(monkeypatch):
     monkeypatch.setenv("DEEPGAMES_MEMORY_GB", "1")
     result = deepgames("run", "digits", "network.0.dense=5000")
-    assert_refused(result, r"needs 3\.3 GB.*1\.0 GB.*dense2")
+    assert_refused(result, r"needs 1\.7 GB.*1\.0 GB.*dense2")
 
 
 @pytest.mark.parametrize("out", ["old", "old/summary.json"])

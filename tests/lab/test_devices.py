@@ -72,7 +72,7 @@ def test_a_sharded_batch_matches_and_its_checkpoint_goes_on_with_one_device(fold
 
 def test_sharded_units_go_on_from_one_device_with_nprops_matrices_split(folder, pieces):
     assert_same_run(folder / "units", folder / "one", exactly=False)
-    assert [[4, 5, 5], [1, 5, 5]] in pieces["units"]
+    assert [[4, 2, 4, 8], [1, 2, 4, 8]] in pieces["units"]
     assert [[4, 5, 5], [4, 5, 5]] not in pieces["units"]
 
 

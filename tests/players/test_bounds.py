@@ -8,6 +8,7 @@ from scipy.special import expit
 
 import deepgames as dg
 from deepgames import players as p
+from deepgames.players.factors import inverse_root
 from tests.players import oracles
 from tests.players.bench import CASES, PLAIN, PLAYERS, D, runs
 
@@ -154,9 +155,8 @@ def test_nprop_stays_positive_definite_in_float32_over_a_million_collinear_round
     g = rng.normal(size=(10**6, 1)) * [1.0, 2.0, -1.0, 0.5] + 1e-3 * rng.normal(size=(10**6, 4))
     g = g.astype(np.float32)
     (w, state), _ = play(p.nprop(0.1, 1e-3), np.zeros(4, np.float32), lambda _, g: g, g)
-    assert state.root.dtype == np.float32 and np.isfinite(w).all()
-    root, g = state.root.astype(float), g.astype(float)
+    assert state.factors.tiles.dtype == np.float32 and np.isfinite(w).all()
+    root, g = np.asarray(inverse_root(state.factors, 4), float).T, g.astype(float)
     # SᵀAS is the identity exactly when S Sᵀ = A⁻¹.
     spectrum = np.linalg.eigvalsh(root.T @ (1e-3 * np.eye(4) + g.T @ g) @ root)
-    # Late updates fall below float32's last digit, so S drifts; the claim is only definiteness.
-    assert 0.5 < spectrum.min() and spectrum.max() < 2
+    np.testing.assert_allclose(spectrum, 1, rtol=0.05)

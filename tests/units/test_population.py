@@ -148,7 +148,7 @@ def test_what_cannot_be_a_player_is_refused():
 def test_a_state_too_large_for_memory_is_refused_with_its_size(monkeypatch):
     monkeypatch.setenv("DEEPGAMES_MEMORY_GB", "1")
     tx, params = dg.per_unit(dg.players.nprop(0.1, 1.0)), tree(np.zeros((785, 1024), np.float32))
-    with pytest.raises(ValueError, match=r"2\.5 GB.*1\.0 GB.*'a'"):
+    with pytest.raises(ValueError, match=r"1\.3 GB.*1\.0 GB.*'a'"):
         jax.eval_shape(tx.init, params)
 
 

@@ -78,7 +78,7 @@ def _trackers(experiment: Experiment, params: Any) -> optax.GradientTransformati
 def check_recording(experiment: Experiment, with_hindsight: bool = True) -> None:
     """Refuse, before the run, measures that its config asks for and could not have."""
     options = experiment.config.certify
-    params = jax.eval_shape(lambda: experiment.start(experiment.game, 0)).params
+    params = experiment.shapes.params
     layers = experiment.game._roster(params)
 
     def any_order(name: str) -> Any:
