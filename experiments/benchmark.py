@@ -37,7 +37,8 @@ def wide(width: int = 1024, batch: int = 100) -> Race:
     widths, data = (width, width), noise(32, batch, 784)
     field = _adams(widths, data)
     field["regret matching"] = game(Mlp(widths), dg.players.regret_matching(dg.L1Ball(10.0)), data)
-    field["shared NProp"] = game(Mlp(widths), dg.players.nprop_shared(0.01, 0.01), data)
+    shared = dg.players.nprop_shared(0.01, 0.01, rank=16)
+    field["shared NProp, rank 16"] = game(Mlp(widths), shared, data)
     if contestants.is_installed("torch"):
         field["PyTorch, fused Adam"] = contestants.torch_adam(widths, data)
     if contestants.is_installed("kfac_jax"):

@@ -43,17 +43,31 @@ def scores(params: Any, x: Any, y: Any) -> tuple[jax.Array, jax.Array]:
     return dg.errors.cross_entropy(logits, y).mean(), (logits.argmax(axis=1) != y).mean()
 
 
-def methods() -> dict[str, tuple[int, Trainer, list[Any]]]:
+def _warmed(peak: Any, rounds: int) -> optax.Schedule:
+    """A rise over the first tenth of the rounds, then cosine decay."""
+    return lambda t: peak * optax.cosine_onecycle_schedule(rounds, 1.0, pct_start=0.1)(t)
+
+
+def _shared(rank: int | None) -> Trainer:
+    return _optax_trainer(lambda s, n: dg.players.nprop_shared(_warmed(s[0], n), s[1], rank=rank))
+
+
+def methods() -> list[tuple[str, int, Trainer, list[Any]]]:
+    """A name, the epochs, a trainer and its settings."""
     cosine = optax.cosine_decay_schedule
     adam = _optax_trainer(lambda rate, rounds: optax.adam(cosine(rate, rounds)))
-    shared = _optax_trainer(lambda s, rounds: dg.players.nprop_shared(cosine(s[0], rounds), s[1]))
+    warmed_adam = _optax_trainer(lambda s, rounds: optax.adam(_warmed(s[0], rounds), b1=s[1]))
     muon = _optax_trainer(lambda rate, rounds: optax.contrib.muon(cosine(rate, rounds)))
-    return {
-        "shared NProp": (2, shared, [(0.03, 0.01), (0.02, 0.003), (0.01, 0.001), (0.05, 0.01)]),
-        "Adam": (5, adam, [1e-3, 2e-3, 4e-3, 8e-3]),
-        "Muon": (2, muon, [5e-3, 1e-2, 2e-2, 4e-2]),
-        "K-FAC": (2, kfac.train, [(0.003, 0.003), (0.01, 0.003), (0.01, 0.03), (0.03, 0.03)]),
-    }
+    grid, low_rank = [(0.02, 0.003), (0.04, 0.01), (0.06, 0.01), (0.08, 0.03)], _shared(16)
+    return [
+        ("shared NProp, rank 16", 2, low_rank, grid),
+        ("shared NProp, rank 16", 3, low_rank, grid),
+        ("shared NProp, full", 2, _shared(None), grid),
+        ("Adam", 5, adam, [1e-3, 2e-3, 4e-3, 8e-3]),
+        ("Adam, warmed up", 3, warmed_adam, [(3e-3, 0.9), (6e-3, 0.9), (3e-3, 0.5), (6e-3, 0.5)]),
+        ("Muon", 2, muon, [5e-3, 1e-2, 2e-2, 4e-2]),
+        ("K-FAC", 2, kfac.train, [(0.003, 0.003), (0.01, 0.003), (0.01, 0.03), (0.03, 0.03)]),
+    ]
 
 
 class Problem:
@@ -86,7 +100,7 @@ def main() -> None:
     options = parser.parse_args()
     mnist, fashion = Problem("mnist", options.data), Problem("fashion-mnist", options.fashion)
     rows = []
-    for name, (epochs, trainer, grid) in methods().items():
+    for name, epochs, trainer, grid in methods():
         tried = {setting: mnist.train(trainer, setting, epochs, 0) for setting in grid}
         best = min(tried, key=lambda setting: tried[setting]["validation"])
         runs = [
