@@ -49,7 +49,7 @@ def _every(period: int, played: jax.Array, change: Any, state: Any) -> Any:
 def delayed(rate: Any, epsilon: Any) -> Any:
     """Exact. A⁻¹ = P - VᵀV is read once a round, and P is rewritten only every DELAY rounds.
 
-    This form can lose definiteness in float32, which the library's square root cannot.
+    This form can lose definiteness in float32, which the library's factors cannot.
     """
 
     def start(units: int, d: int) -> Any:
@@ -65,25 +65,6 @@ def delayed(rate: Any, epsilon: Any) -> Any:
         )
 
     return _by_unit(start, move)
-
-
-def skipping_sleepers(rate: Any, epsilon: Any) -> Any:
-    """Exact. A loop over only the units that have a gradient."""
-
-    def move(g: jax.Array, roots: Any, _: jax.Array) -> Any:
-        is_awake = jnp.any(g != 0, axis=1)
-        (order,) = jnp.nonzero(is_awake, size=len(g))
-
-        def one(turn: jax.Array, carry: Any) -> Any:
-            unit, (steps, roots) = order[turn], carry
-            u = g[unit] @ roots[unit]
-            pushed, c = roots[unit] @ u, 1 + u @ u
-            change = jnp.outer(pushed / (c + jnp.sqrt(c)), u)
-            return steps.at[unit].set(-rate * pushed / c), roots.at[unit].set(roots[unit] - change)
-
-        return jax.lax.fori_loop(0, is_awake.sum(), one, (0 * g, roots))
-
-    return _by_unit(lambda units, d: jnp.tile(jnp.eye(d) / jnp.sqrt(epsilon), (units, 1, 1)), move)
 
 
 def sketched(rate: Any, epsilon: Any) -> Any:
@@ -127,10 +108,10 @@ def block_diagonal(rate: Any, epsilon: Any) -> Any:
 VARIANTS = {
     "exact": dg.players.nprop,
     "exact, delayed updates": delayed,
-    "exact, skipping sleepers": skipping_sleepers,
     "sketch of rank 8": sketched,
     "4 diagonal blocks": block_diagonal,
-    "shared (`nprop_shared`)": dg.players.nprop_shared,
+    "shared": dg.players.nprop_shared,
+    "shared, rank 16": functools.partial(dg.players.nprop_shared, rank=16),
 }
 
 

@@ -99,4 +99,9 @@ _update.defjvp(lambda primals, tangents: jax.jvp(_portable_update, primals, tang
 @idles_on_zero
 def add_outer(factors: Factors, g: Array) -> tuple[Factors, Array]:
     """The factors for A + g gᵀ, and (A + g gᵀ)⁻¹g."""
+    # The kernel finds each unit's memory from the gradient's size.
+    size = g.size + -g.size % COLUMNS
+    shapes = (int(_kept(size).sum()), ROWS, COLUMNS), (size // ROWS, ROWS)
+    if g.ndim != 1 or (factors.tiles.shape, factors.pivots.shape) != shapes:
+        raise ValueError(f"NProp's state was not made for a gradient of shape {g.shape}.")
     return _update(factors, g.astype(factors.tiles.dtype))

@@ -68,7 +68,7 @@ def nprop_shared(
         require_set(within)
 
     def start(w: Matrix) -> SharedLayer:
-        (d, units), first = w.shape, jnp.asarray(epsilon, wide(w.dtype))
+        (d, units), first = w.shape, jnp.array(epsilon, wide(w.dtype))
         curvature: Full | LowRank
         if rank is None or rank >= d:
             curvature, sketches = Full.start(d, first, within is not None), SKETCH

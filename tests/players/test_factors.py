@@ -95,6 +95,12 @@ def test_a_nan_shows_in_its_own_unit_alone(update):
     assert np.isnan(directions[0]).all() and np.isfinite(directions[1]).all()
 
 
+@pytest.mark.parametrize("shape", [(8,), (30,), (10, 2)])
+def test_a_state_of_another_size_is_refused(shape):
+    with pytest.raises(ValueError, match="not made for a gradient of shape"):
+        add_outer(scaled_identity(20, EPSILON, np.float32), jnp.ones(shape))
+
+
 def test_it_has_the_derivative_of_the_solve(x64):
     gradients, probe = np.random.default_rng(2).normal(size=(2, 4, 10))
 

@@ -98,6 +98,13 @@ def test_a_low_rank_keeps_descending_on_huge_collinear_gradients_in_float32():
     assert np.vdot(along, pushed) > 0 and stretch > 0
 
 
+def test_its_state_can_be_donated_when_epsilon_is_an_array():
+    params, epsilon = {name: {"kernel": jnp.ones((5, 3))} for name in "ab"}, jnp.float32(1)
+    player = dg.players.nprop_shared(0.3, epsilon, rank=2)
+    updates, _ = jax.jit(player.update, donate_argnums=1)(params, player.init(params), params)
+    np.testing.assert_allclose(updates["a"]["kernel"], -0.3 / (epsilon + 5), rtol=1e-6)
+
+
 def test_a_low_rank_holds_memory_linear_in_the_inputs():
     def numbers(d):
         player = dg.players.nprop_shared(0.1, 1.0, rank=16)
