@@ -77,7 +77,8 @@ struct Pass {
   }
 
   // Bands come in pairs of equal width, and each pair is a tile wider than the last.
-  void Run(Row* band, int64_t widest) {
+  // Inlined and unrolled, the plans stay out of memory that the tiles might overlap.
+  [[gnu::always_inline]] void Run(Row* band, int64_t widest) {
     Plan plans[2];
     for (int half = 0; half < 2; ++half) {
       Row sums[kRows] = {};
@@ -85,6 +86,7 @@ struct Pass {
     }
     for (int64_t width = 1; width < widest; ++width) {
       const Row* ahead = band + 2 * kRows * width;
+#pragma GCC unroll 2
       for (Plan& plan : plans) {
         Row sums[kRows] = {};
         Update<true>(band, width, plan, ahead, sums);

@@ -22,6 +22,8 @@ def times(a: Array, b: Array) -> Array:
 def _slabs(values: Array) -> tuple[list[Array], Array | None]:
     """Equal slabs of rows, and the rows left over."""
     count = _SLABS if len(values) >= 32 * _SLABS else 1
+    if count == 1 and values.size > 8192:  # here, rows left over would cost more than slabs save
+        count = max(n for n in range(1, _SLABS + 1) if len(values) % n == 0)
     rows = len(values) // count
     slabs = [values[at * rows : (at + 1) * rows] for at in range(count)]
     return slabs, values[count * rows :] if len(values) % count else None
