@@ -8,7 +8,10 @@ network:
 player:
   name: nprop_shared
   learning_rate:
-    {name: optax.cosine_onecycle_schedule, transition_steps: rounds, peak_value: 0.04, pct_start: 0.1}
+    name: optax.cosine_onecycle_schedule
+    transition_steps: rounds
+    peak_value: 0.04
+    pct_start: 0.1
   epsilon: 0.01
   rank: 16
 train: {epochs: 2, batch_size: 100}

@@ -1,11 +1,12 @@
 """Running a player's move so that XLA makes no more passes over memory than plain optax does.
 
-Two rewrites of the traced move, neither of which changes an awake unit's numbers:
+Rewrites of the traced move, none of which changes an awake unit's numbers:
 
 - Choosing between old and new state after the move leaves the update reading the old state, so
   XLA copies each array before overwriting it. Here the choice is made as each array is computed.
 - An update that is cut into kernel and bias afterwards is first written out whole. Here the cuts
   move up through elementwise operations, so that each piece fuses with adding it to the weights.
+- No choice can be fused into a kernel of our own. Where it `idles_on_zero`, a sleeper gives it zero.
 """
 
 import functools
