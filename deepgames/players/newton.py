@@ -13,7 +13,7 @@ from deepgames.players.gradient_descent import rate_at
 from deepgames.players.metric_projection import project_in_metric
 from deepgames.units.checks import require, require_positive, require_rate, unknown
 from deepgames.units.player import Described, Unconfined, vector_player
-from deepgames.units.scheduling import only_if
+from deepgames.units.scheduling import not_before, only_if
 from deepgames.units.sets import ActionSet, is_outside, require_set
 from deepgames.units.sums import inner, times, wide
 
@@ -41,7 +41,8 @@ def nprop(
 
 def _project(within: ActionSet, w: Array, factors: Factors) -> Array:
     def project(w: Array) -> Array:
-        root = inverse_root(factors, w.size)
+        # Tied to w, or XLA would move the unpacking out of the loop, into every round.
+        root = inverse_root(not_before(w, factors), w.size)
         return project_in_metric(within, w, lambda v: times(v, root), lambda v: times(root, v))
 
     return only_if(is_outside(within, w), project, w)

@@ -145,6 +145,15 @@ def test_a_layer_is_updated_by_the_kernel_in_place():
     assert program.memory_analysis().temp_size_in_bytes < 16 * 100 * 100 * 4 / 2 / 4
 
 
+@needs_the_kernel
+def test_the_factors_are_unpacked_only_in_the_loop_that_projects():
+    params = {"kernel": jnp.ones((100, 16))}
+    tx = dg.per_unit(dg.players.nprop(0.5, EPSILON, dg.L2Ball(1.0)))
+    program = jax.jit(tx.update).lower(params, jax.eval_shape(tx.init, params), params).compile()
+    inner, _, every_round = program.as_text().partition("\nENTRY ")
+    assert "[16,104,104]" in inner and "[16,104,104]" not in every_round
+
+
 @pytest.mark.skipif(jax.default_backend() != "cpu", reason="only the CPU has a kernel")
 def test_it_warns_and_carries_on_without_a_compiler(monkeypatch):
     monkeypatch.setenv("CXX", "no-such-compiler")
