@@ -6,7 +6,7 @@ Rewrites of the traced move, none of which changes an awake unit's numbers:
   XLA copies each array before overwriting it. Here the choice is made as each array is computed.
 - An update that is cut into kernel and bias afterwards is first written out whole. Here the cuts
   move up through elementwise operations, so that each piece fuses with adding it to the weights.
-- No choice can be fused into a kernel of our own. Where it `idles_on_zero`, a sleeper gives it zero.
+- No choice can be fused into a C++ kernel. If it `idles_on_zero`, a sleeper gives it zero instead.
 """
 
 import functools
