@@ -12,8 +12,10 @@ if "PYTEST_XDIST_WORKER" not in os.environ:
     _CACHE = tempfile.TemporaryDirectory()
     os.environ["XDG_CACHE_HOME"] = _CACHE.name
 # A GPU's default rounds float32 products to TF32, which no comparison with NumPy would survive.
-os.environ["XLA_PYTHON_CLIENT_PREALLOCATE"] = "false"
+# Commands must inherit this, as newer JAX rounds differently with it on the CPU too.
+os.environ["JAX_DEFAULT_MATMUL_PRECISION"] = "highest"
 jax.config.update("jax_default_matmul_precision", "highest")
+os.environ["XLA_PYTHON_CLIENT_PREALLOCATE"] = "false"
 
 
 @pytest.fixture

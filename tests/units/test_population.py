@@ -4,7 +4,6 @@ import jax.numpy as jnp
 import numpy as np
 import optax
 import pytest
-from flax import nnx
 from flax.training.train_state import TrainState
 
 import deepgames as dg
@@ -90,6 +89,9 @@ def test_in_a_linen_train_state():
 
 
 def test_in_an_nnx_optimizer():
+    # NNX leans on JAX's internals: that of Flax 0.12.12 cannot be imported with JAX 0.12.2.
+    nnx = pytest.importorskip("flax.nnx", exc_type=ImportError)
+
     @nnx.jit
     def step():
         model = nnx.Dict(a=nnx.Linear(2, 4, rngs=nnx.Rngs(0)))
