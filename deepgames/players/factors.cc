@@ -4,7 +4,6 @@
 #include <algorithm>
 #include <atomic>
 #include <memory>
-#include <thread>
 #include <vector>
 
 #ifdef __linux__
@@ -18,7 +17,8 @@ namespace ffi = xla::ffi;
 namespace {
 
 constexpr int64_t kRows = 4, kColumns = 8;  // of a tile
-constexpr int64_t kNumbersForAThread = 1 << 15;  // fewer are done before a thread has woken
+constexpr int64_t kNumbersForAThread = 1 << 17;  // fewer are not worth sharing
+constexpr int64_t kNumbersDoneAtOnce = 1 << 13;  // done sooner than a thread could wake
 
 // One unit's round.
 template <typename Real>
@@ -126,6 +126,7 @@ struct Job {
   int64_t units, d;
   std::vector<Share> shares;
   std::atomic<int64_t> finished{0};
+  ffi::Promise promise;
 
   int64_t size() const { return (d + kColumns - 1) / kColumns * kColumns; }
 
@@ -157,33 +158,37 @@ struct Job {
         Play(unit, g, g + size());
       }
     }
-    finished += done;
+    if (done > 0 && (finished += done) == units) promise.SetAvailable();
   }
 };
 
+// It returns before the work is done, so that XLA goes on with the other layers meanwhile.
 template <typename Real>
-void UpdateAll(ffi::ThreadPool& pool, ffi::AnyBuffer gradients, ffi::AnyBuffer tiles,
-               ffi::AnyBuffer pivots, ffi::AnyBuffer directions) {
-  const int64_t d = gradients.dimensions().back(), units = gradients.element_count() / d;
+ffi::Future UpdateAll(ffi::ThreadPool& pool, ffi::AnyBuffer gradients, ffi::AnyBuffer tiles,
+                      ffi::AnyBuffer pivots, ffi::AnyBuffer directions) {
+  const int64_t d = gradients.dimensions().back(), units = d ? gradients.element_count() / d : 0;
   const int64_t useful = tiles.element_count() / kNumbersForAThread;
   const int64_t threads = std::max<int64_t>(std::min({useful, units, pool.num_threads()}), 1);
-  // Shared, as a helper may start after this has returned.
   const std::shared_ptr<Job<Real>> job(new Job<Real>{
       tiles.typed_data<Real>(), pivots.typed_data<Real>(), directions.typed_data<Real>(),
       gradients.typed_data<Real>(), units, d, decltype(Job<Real>::shares)(threads)});
-  for (int64_t helper = 1; helper < threads; ++helper) pool.Schedule([job] { job->Work(); });
-  job->Work();
-  // Only units that a running thread has claimed are left, so a busy pool cannot deadlock this.
-  while (job->finished < units) std::this_thread::yield();
+  ffi::Future future(job->promise);
+  if (units == 0) {
+    job->promise.SetAvailable();
+  } else if (tiles.element_count() < kNumbersDoneAtOnce || pool.num_threads() < 2) {
+    job->Work();
+  } else {
+    for (int64_t thread = 0; thread < threads; ++thread) pool.Schedule([job] { job->Work(); });
+  }
+  return future;
 }
 
 // Leading axes count units. The first two arguments share their buffers with the first two results.
-ffi::Error Update(ffi::ThreadPool pool, ffi::AnyBuffer, ffi::AnyBuffer, ffi::AnyBuffer gradients,
-                  ffi::Result<ffi::AnyBuffer> tiles, ffi::Result<ffi::AnyBuffer> pivots,
-                  ffi::Result<ffi::AnyBuffer> directions) {
+ffi::Future Update(ffi::ThreadPool pool, ffi::AnyBuffer, ffi::AnyBuffer, ffi::AnyBuffer gradients,
+                   ffi::Result<ffi::AnyBuffer> tiles, ffi::Result<ffi::AnyBuffer> pivots,
+                   ffi::Result<ffi::AnyBuffer> directions) {
   const auto update = gradients.element_type() == ffi::F64 ? UpdateAll<double> : UpdateAll<float>;
-  if (gradients.element_count() > 0) update(pool, gradients, *tiles, *pivots, *directions);
-  return ffi::Error::Success();
+  return update(pool, gradients, *tiles, *pivots, *directions);
 }
 
 }  // namespace

@@ -13,7 +13,7 @@ from pathlib import Path
 import jax
 from platformdirs import user_cache_path
 
-_FLAGS = ["-std=c++17", "-O3", "-march=native", "-fno-math-errno", "-fPIC", "-pthread", "-w"]
+_FLAGS = ["-std=c++17", "-O3", "-march=native", "-fPIC", "-pthread", "-w"]
 
 
 def _build(compiler: list[str], source: Path) -> Path:
