@@ -18,6 +18,8 @@ import jax.numpy as jnp
 from jax import Array
 from jax.extend import core
 
+from deepgames.units.equations import bind
+
 _ELEMENTWISE = frozenset(
     "abs add convert_element_type div integer_pow max min mul neg rsqrt select_n sign sqrt "
     "sub".split()
@@ -40,13 +42,10 @@ def idles_on_zero(function: Callable[[Any, Array], Any]) -> Callable[[Any, Array
 
 def _select(is_awake: Array, new: Array, old: Array) -> Array:
     is_key = jnp.issubdtype(old.dtype, jax.dtypes.prng_key)
+    if old.ndim and jnp.issubdtype(old.dtype, jnp.floating):
+        # Never true. If LLVM saw `old` go back where it was, it would mask the store: slow on AMD.
+        old = jnp.where(old - old == 1, 0, old)
     return jnp.where(is_awake, new if is_key else jnp.asarray(new, old.dtype), old)
-
-
-def bind(eqn: Any, inputs: Sequence[Any], **changed: Any) -> list[Any]:
-    """Run one equation of a jaxpr."""
-    result = eqn.primitive.bind(*inputs, **eqn.primitive.get_bind_params(eqn.params | changed))
-    return list(result) if eqn.primitive.multiple_results else [result]
 
 
 class _Replay:

@@ -66,6 +66,17 @@ def test_a_sleeper_does_not_change_by_one_bit():
         assert (old[..., 0] != new[..., 0]).all()
 
 
+def test_a_sleeper_keeps_even_the_oddest_floats_in_its_state():
+    payload = np.uint32(0xFFC00123).view(np.float32)
+    odd = np.array([np.inf, -np.inf, payload, -0.0, 1e-42, 1.0], np.float32)
+    rule = optax.GradientTransformation(lambda _: jnp.asarray(odd), lambda g, s, w: (g, 0 * s + 2))
+    tx, params = dg.per_unit(rule), tree(W)
+    update = jax.jit(lambda state, awake: tx.update(params, state, params, awake={"a": awake})[1])
+    (after,) = jax.tree.leaves(update(tx.init(params), np.array([True, False, False, True])))
+    assert np.asarray(after)[:, 1].tobytes() == odd.tobytes()
+    assert np.asarray(after)[3:, 0].tolist() == [2, 2, 2]
+
+
 def normalised_descent():
     """On a whole layer, this would take other steps than on each unit."""
     return optax.stateless(lambda g, _: -0.1 * g / jnp.linalg.norm(g))
