@@ -25,6 +25,10 @@ class Factors(NamedTuple):
     pivots: Float[Array, "bands 4"]  # a band is a row of tiles
 
 
+def _padded(d: int) -> int:
+    return d + -d % COLUMNS
+
+
 def _kept(size: int) -> np.ndarray:
     """bool[bands, tiles across]"""
     return np.tri(size // COLUMNS, dtype=bool).repeat(COLUMNS // ROWS, axis=0)
@@ -38,7 +42,7 @@ def _grid(by_tile: Array, size: int) -> Array:
 
 def scaled_identity(d: int, scale: Any, dtype: Any) -> Factors:
     """For A = scale I."""
-    size = d + -d % COLUMNS
+    size = _padded(d)
     band, across = (jnp.asarray(index)[:, None, None] for index in np.nonzero(_kept(size)))
     row, column = ROWS * band + jnp.arange(ROWS)[:, None], COLUMNS * across + jnp.arange(COLUMNS)
     return Factors((row == column).astype(dtype), jnp.full((size // ROWS, ROWS), scale, dtype))
@@ -100,7 +104,7 @@ _update.defjvp(lambda primals, tangents: jax.jvp(_portable_update, primals, tang
 def add_outer(factors: Factors, g: Array) -> tuple[Factors, Array]:
     """The factors for A + g gᵀ, and (A + g gᵀ)⁻¹g."""
     # The kernel finds each unit's memory from the gradient's size.
-    size = g.size + -g.size % COLUMNS
+    size = _padded(g.size)
     shapes = (int(_kept(size).sum()), ROWS, COLUMNS), (size // ROWS, ROWS)
     if g.ndim != 1 or (factors.tiles.shape, factors.pivots.shape) != shapes:
         raise ValueError(f"NProp's state was not made for a gradient of shape {g.shape}.")

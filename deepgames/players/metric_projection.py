@@ -11,6 +11,7 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
+from deepgames.units.scheduling import only_if
 from deepgames.units.sets import ActionSet, L2Ball, is_outside, norm
 from deepgames.units.sums import inner
 
@@ -76,6 +77,7 @@ def _onto_any_set(within: ActionSet, w: Array, root: Product, root_t: Product) -
     multiplier over σ) and raises σ, until v is in the set.
     """
     eps = float(jnp.finfo(w.dtype).eps)
+    outside = is_outside(within, w)
     tolerance = 8 * eps * jnp.maximum(norm(w), norm(within.project(w)))
 
     def excess(x: Array) -> Array:
@@ -110,14 +112,14 @@ def _onto_any_set(within: ActionSet, w: Array, root: Product, root_t: Product) -
         shift = jnp.where(settled, beyond / growth, shift)
         return y, shift, sigma * growth, x - beyond, jnp.maximum(infeasible, unsettled), turn + 1
 
-    def solve(carry: tuple[Array, Array]) -> tuple[Array, Array]:
+    def solve(w: Array) -> Array:
         normal = excess(w)
         sigma = 10 * (norm(normal) / norm(root_t(normal))) ** 2
-        error = jnp.where(carry[1], jnp.inf, 0).astype(w.dtype)
+        error = jnp.where(outside, jnp.inf, 0).astype(w.dtype)
         first = (jnp.zeros_like(w), jnp.zeros_like(w), sigma, w, error, 0)
-        return jax.lax.while_loop(unsolved, improve, first)[3], jnp.array(False)
+        return jax.lax.while_loop(unsolved, improve, first)[3]
 
-    return jax.lax.while_loop(lambda carry: carry[1], solve, (w, is_outside(within, w)))[0]
+    return only_if(outside, solve, w)
 
 
 def project_in_metric(within: ActionSet, w: Array, root: Product, root_t: Product) -> Array:
