@@ -19,7 +19,7 @@ _SUPPORTED = frozenset(
     "abs add add_any and argmax broadcast_in_dim concatenate convert_element_type copy "
     "custom_jvp_call div dot_general eq exp ge gt integer_pow iota is_finite jit le log log1p "
     "logistic lt max min mul ne neg not "
-    "one_minus_square or pad pow reduce_and reduce_max reduce_min reduce_or "
+    "one_minus_square or pad platform_index pow reduce_and reduce_max reduce_min reduce_or "
     "reduce_sum rem reshape rsqrt select_n sign slice split sqrt square squeeze stack "
     "stop_gradient sub tanh transpose while".split()
 )
@@ -43,9 +43,11 @@ def _is_small(jaxpr: Any) -> bool:
         if not eqn.effects and needed.isdisjoint(map(id, eqn.outvars)):
             continue
         needed.update(map(id, eqn.invars))
+        is_by_platform = eqn.params.get("branches_platforms") is not None  # gone once lowered
+        is_supported = eqn.primitive.name in _SUPPORTED or is_by_platform
         fits = all(var.aval.size <= LARGEST_ARRAY for var in eqn.outvars)
         inner = all(map(_is_small, core.jaxprs_in_params(eqn.params)))
-        if eqn.primitive.name not in _SUPPORTED or not fits or not inner or _goes_to_a_library(eqn):
+        if not is_supported or not fits or not inner or _goes_to_a_library(eqn):
             return False
     return True
 
@@ -72,13 +74,20 @@ def _as_one_kernel(jaxpr: Any) -> Callable[..., Any]:
     return function
 
 
+def _in_one_kernel(function: Callable[..., Any]) -> Callable[..., Any]:
+    def marked(*arguments: Any) -> Any:
+        program, shapes = jax.make_jaxpr(function, return_shape=True)(*arguments)
+        results = _as_one_kernel(program.jaxpr)(program.consts, jax.tree.leaves(arguments))
+        return jax.tree.unflatten(jax.tree.structure(shapes), results)
+
+    return marked
+
+
 def scan_rounds(step: Callable[[Any, Any], tuple[Any, Any]], state: Any, rounds: Any) -> Any:
     """`lax.scan` of a step whose last metric is a float."""
     step = jax.jit(step, inline=True)  # so that it is traced once
     first = jax.tree.map(lambda values: values[0], rounds)
     if jax.default_backend() != "cpu" or not _is_small(jax.make_jaxpr(step)(state, first).jaxpr):
         return jax.lax.scan(step, state, rounds)
-    scan = jax.make_jaxpr(lambda *both: jax.lax.scan(step, *both), return_shape=True)
-    program, shapes = scan(state, rounds)
-    results = _as_one_kernel(program.jaxpr)(program.consts, jax.tree.leaves((state, rounds)))
-    return jax.tree.unflatten(jax.tree.structure(shapes), results)
+    # The step is marked too: JAX 0.12.2 ignores the mark on a loop of independent operations.
+    return _in_one_kernel(lambda *both: jax.lax.scan(_in_one_kernel(step), *both))(state, rounds)

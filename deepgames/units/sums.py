@@ -1,5 +1,7 @@
 """Running sums that stay accurate over millions of float32 rounds."""
 
+import functools
+import math
 from typing import Any, NamedTuple
 
 import jax
@@ -14,9 +16,19 @@ def wide(dtype: Any) -> Any:
     return jnp.promote_types(dtype, jnp.float32)
 
 
+@jax.jit
 def times(a: Array, b: Array) -> Array:
-    """A matrix product. At the default precision a GPU would round to TF32."""
-    return jnp.matmul(a, b, precision="highest")
+    """A matrix product at its arguments' full precision.
+
+    By default a GPU would round to TF32. A CPU would not, and from JAX 0.12.2 it multiplies by a
+    vector several times slower if asked for the highest precision.
+    """
+    return jax.lax.platform_dependent(
+        a,
+        b,
+        cpu=functools.partial(jnp.matmul, precision="default"),
+        default=functools.partial(jnp.matmul, precision="highest"),
+    )
 
 
 def _slabs(values: Array) -> tuple[list[Array], Array | None]:
@@ -30,8 +42,8 @@ def _slabs(values: Array) -> tuple[list[Array], Array | None]:
 
 
 def _sum_rows(values: Array) -> Array:
-    # At the default precision a GPU would round to TF32.
-    return jnp.tensordot(jnp.ones(len(values), values.dtype), values, 1, precision="highest")
+    flat = values.reshape(len(values), math.prod(values.shape[1:])) if values.ndim > 2 else values
+    return times(jnp.ones(len(values), values.dtype), flat).reshape(values.shape[1:])
 
 
 def _sum_slabs(slabs: list[Array], rest: Array | None) -> Array:

@@ -7,6 +7,7 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 
+import deepgames as dg
 from deepgames.lab.catalogue import Catalogue
 from deepgames.lab.config import load_config, presets
 from deepgames.lab.data.dataset import Dataset
@@ -56,6 +57,16 @@ def test_the_search_for_faults_finds_them(x64):
     found = faults(jax.jit(faulty).lower(jnp.ones(2, jnp.float64)).as_text())
     assert "xf64>" in found
     assert any("callback" in fault for fault in found)
+
+
+@pytest.mark.parametrize("platform", ["cuda", "tpu", "cpu"])
+def test_the_ledger_asks_accelerators_for_the_highest_precision(platform):
+    tx, params = dg.track_regret(), {"kernel": jnp.ones((5, 3))}
+    update = jax.jit(lambda: jax.tree.leaves(tx.update(params, tx.init(params), params)))
+    with jax.default_matmul_precision("bfloat16"):
+        module = jax.export.export(update, platforms=[platform])().mlir_module()
+    products = [line for line in module.splitlines() if "stablehlo.dot_general" in line]
+    assert {"[HIGHEST, HIGHEST]" in line for line in products} == {platform != "cpu"}
 
 
 def test_bfloat16_is_for_the_network_and_not_for_players_or_ledger():
