@@ -14,6 +14,7 @@ from common import print_table
 from contestants import Batches, Contestant, ConvNet, Mlp, game, plain_adam
 
 import deepgames as dg
+from deepgames.lab.threads import one_lapack_thread
 
 SCAN, PYTHON, SLEEPING = "optax Adam, scanned", "optax Adam, from Python", "sleeping Adam"
 Race = tuple[int, dict[str, Contestant]]  # rounds a turn; the first contestant is the baseline
@@ -111,6 +112,7 @@ def run_race(work: str, race: Race, turns: int) -> Iterator[dict[str, Any]]:
         }
 
 
+@one_lapack_thread()  # as in the runner; PyTorch is imported later, and keeps its threads
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--races", nargs="+", choices=list(RACES))

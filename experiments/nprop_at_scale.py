@@ -16,6 +16,7 @@ from contestants import Mlp
 
 import deepgames as dg
 from deepgames import lab
+from deepgames.lab.threads import one_lapack_thread
 
 MODEL, BATCH = Mlp((256, 256), gated=False), 100
 Trainer = Callable[[Any, Any, Any, Any], Any]  # setting, params, (x, y), rows -> params
@@ -62,6 +63,7 @@ def methods() -> list[tuple[str, int, Trainer, list[Any]]]:
     return [
         ("shared NProp, rank 16", 2, low_rank, grid),
         ("shared NProp, rank 16", 3, low_rank, grid),
+        ("shared NProp, rank 16", 4, low_rank, grid),
         ("shared NProp, full", 2, _shared(None), grid),
         ("Adam", 5, adam, [1e-3, 2e-3, 4e-3, 8e-3]),
         ("Adam, warmed up", 3, warmed_adam, [(3e-3, 0.9), (6e-3, 0.9), (3e-3, 0.5), (6e-3, 0.5)]),
@@ -94,24 +96,27 @@ class Problem:
         }
 
 
+@one_lapack_thread()  # faster for each method that calls LAPACK, K-FAC included
 def main() -> None:
     parser = arguments(__doc__)
     parser.add_argument("--fashion", help="a folder with Fashion-MNIST's files")
     options = parser.parse_args()
     mnist, fashion = Problem("mnist", options.data), Problem("fashion-mnist", options.fashion)
-    rows = []
+    field = []
     for name, epochs, trainer, grid in methods():
-        tried = {setting: mnist.train(trainer, setting, epochs, 0) for setting in grid}
-        best = min(tried, key=lambda setting: tried[setting]["validation"])
-        runs = [
-            tried[best],
-            *(mnist.train(trainer, best, epochs, s) for s in range(1, options.seeds)),
-        ]
-        seconds = min(run["seconds"] for run in [*tried.values(), *runs])  # free of compilation
-        confirmed = fashion.train(trainer, best, epochs, 0)["test"]
+        losses = [mnist.train(trainer, setting, epochs, 0)["validation"] for setting in grid]
+        field.append((name, epochs, trainer, grid[np.argmin(losses)]))
+    # In turns, so that all meet the same load on the machine. Tuning has compiled them.
+    by_seed = [
+        [mnist.train(trainer, best, epochs, seed) for _, epochs, trainer, best in field]
+        for seed in range(options.seeds)
+    ]
+    rows = []
+    for (name, epochs, trainer, best), *runs in zip(field, *by_seed, strict=True):
         errors = interval([run["test"] for run in runs], ".2%")
+        seconds = np.median([run["seconds"] for run in runs])
+        confirmed = fashion.train(trainer, best, epochs, 0)["test"]
         rows.append([name, epochs, best, errors, f"{seconds:.1f}", f"{confirmed:.2%}"])
-        print(*rows[-1], sep="; ", flush=True)
     print_table(["optimiser", "epochs", "setting", "test error", "seconds", "Fashion-MNIST"], rows)
 
 

@@ -18,6 +18,7 @@ from deepgames.lab.placement import anyone, is_writer, keys_as_data
 from deepgames.lab.problems import BadInput
 from deepgames.lab.recorder import Progress, Recorder
 from deepgames.lab.tensorboard import require_tensorboard
+from deepgames.lab.threads import one_lapack_thread
 from deepgames.lab.training import OnProgress, stop_on_signal, train
 
 
@@ -86,7 +87,7 @@ def play_all(
     unfinished = {index for index, recorder in enumerate(recorders) if not recorder.summary}
     anyone(False)  # no host may write until every host has read
     total, done = sum(recorders[index].experiment.rounds for index in unfinished), 0
-    with stop_on_signal() as stop_asked:
+    with stop_on_signal() as stop_asked, one_lapack_thread():
         for index in sorted(unfinished):
             recorders[index].begin()
         for family in planned:

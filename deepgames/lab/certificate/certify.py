@@ -19,6 +19,7 @@ from deepgames.lab.experiment import Experiment
 from deepgames.lab.folder import FORMAT, plain, write_json
 from deepgames.lab.opening import reopen
 from deepgames.lab.problems import BadInput, blame
+from deepgames.lab.threads import one_lapack_thread
 from deepgames.units.ledger import waking_regret
 
 
@@ -59,7 +60,7 @@ def certify(
     check_recording(experiment, with_hindsight=False)
     recording = plan_recording(experiment, state, at_round, regret.__getitem__)
     # The replay spends most of its time on one core, so the stored weights' gaps go beside it.
-    with ThreadPoolExecutor(1) as beside:
+    with one_lapack_thread(), ThreadPoolExecutor(1) as beside:
         x64 = jax.enable_x64.value
         gaps = beside.submit(_gaps, experiment, state, x64) if at_round == played else None
         replayed = rerun(engine, at_round, recording)
