@@ -13,32 +13,48 @@ import jax.numpy as jnp
 from jax import Array
 
 
-def window_members(
-    x: Array,
-    window: Sequence[int],
-    strides: Sequence[int],
-    padding: Any,
-    fill: float = 0.0,
-    dilation: Sequence[int] | None = None,
-) -> list[Array]:
-    """For each place in the window, its values in every window of x [batch, *space, channels]."""
-    dilation = dilation or [1] * len(window)
-    spans = [(size - 1) * gap + 1 for size, gap in zip(window, dilation, strict=True)]
+def _padded(
+    x: Array, spans: Sequence[int], strides: Sequence[int], padding: Any, fill: float
+) -> Array:
     if isinstance(padding, str):
         padding = jax.lax.padtype_to_pads(x.shape[1:-1], spans, strides, padding)
     edges = [(0, 0, 0), *((low, high, 0) for low, high in padding), (0, 0, 0)]
     padded = jax.lax.pad(x, jnp.asarray(fill, x.dtype), edges)
-    room = [size - span for size, span in zip(padded.shape[1:-1], spans, strict=True)]
-    if min(room) < 0:
+    if any(size < span for size, span in zip(padded.shape[1:-1], spans, strict=True)):
         raise ValueError(f"a window of shape {tuple(spans)} does not fit inputs of shape {x.shape}")
+    return padded
+
+
+def window_members(
+    x: Array, window: Sequence[int], strides: Sequence[int], padding: Any, fill: float = 0.0
+) -> list[Array]:
+    """For each place in the window, its values in every window of x [batch, *space, channels]."""
+    padded = _padded(x, window, strides, padding, fill)
+    room = [size - span for size, span in zip(padded.shape[1:-1], window, strict=True)]
     members = []
-    for place in itertools.product(*map(range, window)):
-        starts = [at * gap for at, gap in zip(place, dilation, strict=True)]
+    for starts in itertools.product(*map(range, window)):
         stops = [start + free + 1 for start, free in zip(starts, room, strict=True)]
         members.append(
             jax.lax.slice(padded, (0, *starts, 0), (len(x), *stops, x.shape[-1]), (1, *strides, 1))
         )
     return members
+
+
+def _patches(
+    x: Array, window: Sequence[int], strides: Sequence[int], padding: Any, gaps: Sequence[int]
+) -> Array:
+    """Each window's values, in the kernel's order, on the last axis.
+
+    Cut an axis at a time, a 5 x 5 window takes 10 slices, not 25, and so does its gradient.
+    """
+    spans = [(size - 1) * gap + 1 for size, gap in zip(window, gaps, strict=True)]
+    x = _padded(x, spans, strides, padding, 0.0)
+    for axis in reversed(range(len(window))):
+        length = x.shape[axis + 1] - spans[axis] + 1
+        starts = range(0, spans[axis], gaps[axis])
+        cuts = [jax.lax.slice_in_dim(x, at, at + length, strides[axis], axis + 1) for at in starts]
+        x = jnp.concatenate(cuts, axis=-1)
+    return x
 
 
 def convolution_by(product: Callable[[Array, Array], Array]) -> Callable[..., Array]:
@@ -47,7 +63,7 @@ def convolution_by(product: Callable[[Array, Array], Array]) -> Callable[..., Ar
     def convolve(
         x: Array, kernel: Array, strides: Any, padding: Any, *, rhs_dilation: Any, **_: Any
     ) -> Array:
-        members = window_members(x, kernel.shape[:-2], strides, padding, dilation=rhs_dilation)
-        return product(jnp.concatenate(members, axis=-1), kernel.reshape(-1, kernel.shape[-1]))
+        patches = _patches(x, kernel.shape[:-2], strides, padding, rhs_dilation)
+        return product(patches, kernel.reshape(-1, kernel.shape[-1]))
 
     return convolve

@@ -138,6 +138,7 @@ def test_a_noisy_rectifier_at_zero_is_half_a_gaussian(std, spread):
         ((7,), {"kernel_size": (3,), "padding": "CAUSAL", "kernel_dilation": 2}),
         ((5, 6), {"kernel_size": (2, 3), "strides": (2, 1), "padding": "VALID"}),
         ((5, 6), {"kernel_size": (3, 2), "strides": 3, "padding": ((2, 0), (1, 1))}),
+        ((4, 7, 5), {"kernel_size": (2, 3, 2), "strides": (1, 2, 3), "kernel_dilation": (3, 2, 1)}),
         ((4, 4), {"kernel_size": (2, 2), "padding": "CIRCULAR"}),
         ((4, 4), {"kernel_size": (2, 2), "feature_group_count": 2}),
     ],
