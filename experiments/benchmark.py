@@ -12,9 +12,9 @@ import optax
 import pandas as pd
 from common import print_table
 from contestants import Batches, Contestant, ConvNet, Mlp, game, plain_adam
+from threadpoolctl import threadpool_limits
 
 import deepgames as dg
-from deepgames.lab.threads import one_lapack_thread
 
 SCAN, PYTHON, SLEEPING = "optax Adam, scanned", "optax Adam, from Python", "sleeping Adam"
 Race = tuple[int, dict[str, Contestant]]  # rounds a turn; the first contestant is the baseline
@@ -112,7 +112,7 @@ def run_race(work: str, race: Race, turns: int) -> Iterator[dict[str, Any]]:
         }
 
 
-@one_lapack_thread()  # as in the runner; PyTorch is imported later, and keeps its threads
+@threadpool_limits.wrap(1, "blas")  # as in the runner; PyTorch loads later, so keeps its own
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--races", nargs="+", choices=list(RACES))

@@ -13,10 +13,10 @@ import numpy as np
 import optax
 from common import arguments, interval, print_table
 from contestants import Mlp
+from threadpoolctl import threadpool_limits
 
 import deepgames as dg
 from deepgames import lab
-from deepgames.lab.threads import one_lapack_thread
 
 MODEL, BATCH = Mlp((256, 256), gated=False), 100
 Trainer = Callable[[Any, Any, Any, Any], Any]  # setting, params, (x, y), rows -> params
@@ -96,7 +96,7 @@ class Problem:
         }
 
 
-@one_lapack_thread()  # faster for each method that calls LAPACK, K-FAC included
+@threadpool_limits.wrap(1, "blas")  # faster for all that call LAPACK, K-FAC included
 def main() -> None:
     parser = arguments(__doc__)
     parser.add_argument("--fashion", help="a folder with Fashion-MNIST's files")

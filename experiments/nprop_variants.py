@@ -13,10 +13,10 @@ import numpy as np
 import optax
 from common import arguments, print_table
 from contestants import Mlp
+from threadpoolctl import threadpool_limits
 
 import deepgames as dg
 from deepgames import lab
-from deepgames.lab.threads import one_lapack_thread
 
 DELAY, RANK, BLOCKS = 16, 8, 4
 UPPER = 0.08, 0.06  # rate and epsilon above the first layer
@@ -125,7 +125,7 @@ def play(variant: Any, setting: jax.Array, batches: Any, validation: Any) -> Any
     ).mean()
 
 
-@one_lapack_thread()
+@threadpool_limits.wrap(1, "blas")
 def main() -> None:
     data = lab.load_data(name="mnist", path=arguments(__doc__).parse_args().data, pool=2)
     order = np.random.default_rng(0).permutation(data.rows["train"])[:54_992].reshape(-1, 16)

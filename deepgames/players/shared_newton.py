@@ -57,6 +57,9 @@ def nprop_shared(
 
     With a `rank`, C keeps only that many of its largest directions, and time and memory are linear
     in d. The trace of the other directions is spread evenly over all.
+
+    On the CPU, set OPENBLAS_NUM_THREADS=1, or each refresh slows the rounds after it. The runner
+    sees to that itself.
     """
     require_rate("learning_rate", learning_rate)
     require_positive("epsilon", epsilon)
