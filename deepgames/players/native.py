@@ -41,7 +41,7 @@ def register(source: Path, compiler: str) -> str | None:
     except (OSError, ValueError, subprocess.CalledProcessError) as error:
         reason = getattr(error, "stderr", b"").decode(errors="replace")[-500:] or error
         warnings.warn(
-            f"NProp will run about thirty times slower, as its kernel could not be built with "
+            f"NProp will run about 25 times slower, as its kernel could not be built with "
             f"{compiler!r}: {reason}. Set CXX to a C++17 compiler, or to nothing to do without.",
             stacklevel=2,
         )
