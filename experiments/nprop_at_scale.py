@@ -58,6 +58,8 @@ def methods() -> list[tuple[str, int, Trainer, list[Any]]]:
     cosine = optax.cosine_decay_schedule
     adam = _optax_trainer(lambda rate, rounds: optax.adam(cosine(rate, rounds)))
     warmed_adam = _optax_trainer(lambda s, rounds: optax.adam(_warmed(s[0], rounds), b1=s[1]))
+    free_adam = _optax_trainer(lambda s, rounds: optax.adam(cosine(s[0], rounds), *s[1:]))
+    decays = [(0.8, 0.9999), (0.5, 0.999), (0.9, 0.999), (0.8, 0.999)]  # the pilots' best
     muon = _optax_trainer(lambda rate, rounds: optax.contrib.muon(cosine(rate, rounds)))
     grid, low_rank = [(0.02, 0.003), (0.04, 0.01), (0.06, 0.01), (0.08, 0.03)], _shared(16)
     return [
@@ -66,6 +68,7 @@ def methods() -> list[tuple[str, int, Trainer, list[Any]]]:
         ("shared NProp, rank 16", 4, low_rank, grid),
         ("shared NProp, full", 2, _shared(None), grid),
         ("Adam", 5, adam, [1e-3, 2e-3, 4e-3, 8e-3]),
+        ("Adam, all tuned", 5, free_adam, [(3e-3, *pair, 1e-3) for pair in decays]),
         ("Adam, warmed up", 3, warmed_adam, [(3e-3, 0.9), (6e-3, 0.9), (3e-3, 0.5), (6e-3, 0.5)]),
         ("Muon", 2, muon, [5e-3, 1e-2, 2e-2, 4e-2]),
         ("K-FAC", 2, kfac.train, [(0.003, 0.003), (0.01, 0.003), (0.01, 0.03), (0.03, 0.03)]),
