@@ -1,17 +1,17 @@
 """Keeping LAPACK's threads off the cores that XLA is using."""
 
-import contextlib
-from collections.abc import Iterator
+from contextlib import AbstractContextManager
+from typing import Any
 
-import scipy.linalg  # noqa: F401 (JAX calls its LAPACK, which can be limited only once loaded)
 from threadpoolctl import threadpool_limits
 
 
-@contextlib.contextmanager
-def one_lapack_thread() -> Iterator[None]:
+def one_lapack_thread() -> AbstractContextManager[Any]:
     """OpenBLAS's workers spin for a tenth of a second after each call, which slows whole rounds.
 
     Its rounding also depends on their number, so a replay must be limited as its run was.
     """
-    with threadpool_limits(1, user_api="blas"):
-        yield
+    # JAX calls SciPy's LAPACK, which is slow to import and can be limited only once loaded.
+    import scipy.linalg  # noqa: F401
+
+    return threadpool_limits(1, user_api="blas")
