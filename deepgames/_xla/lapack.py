@@ -1,21 +1,11 @@
 """Calling LAPACK, the library behind factorisations on the CPU, without stalling XLA."""
 
 import contextlib
-from collections.abc import Callable
 from typing import Any
 
-from jax.custom_batching import sequential_vmap
 from threadpoolctl import threadpool_limits
 
 from deepgames._xla.switch import is_on
-
-
-def one_at_a_time(factorise: Callable[..., Any]) -> Callable[..., Any]:
-    """Under `vmap`, loop over the matrices.
-
-    Batched LAPACK calls in several layers deadlock XLA on the CPU, so the switch leaves this on.
-    """
-    return sequential_vmap(factorise)
 
 
 def one_lapack_thread() -> contextlib.AbstractContextManager[Any]:

@@ -19,8 +19,8 @@ from deepgames._xla.switch import is_on
 LARGEST_ARRAY = 2**13  # elements; beyond that, threads and library kernels win
 _SUPPORTED = frozenset(
     "abs add add_any and argmax broadcast_in_dim concatenate convert_element_type copy "
-    "custom_jvp_call div dot_general eq exp ge gt integer_pow iota is_finite jit le log log1p "
-    "logistic lt max min mul name ne neg not "
+    "cond custom_jvp_call custom_vmap_call div dot_general eq exp ge gt integer_pow iota is_finite "
+    "jit le log log1p logistic lt max min mul name ne neg not "
     "one_minus_square or pad platform_index pow reduce_and reduce_max reduce_min reduce_or "
     "reduce_sum rem reshape rsqrt select_n sign slice split sqrt square squeeze stack "
     "stop_gradient sub tanh transpose while".split()
@@ -39,8 +39,7 @@ def _goes_to_a_library(eqn: Any) -> bool:
 
 
 def _is_unfit(eqn: Equation) -> bool:
-    is_by_platform = eqn.params.get("branches_platforms") is not None  # gone once lowered
-    is_supported = eqn.primitive.name in _SUPPORTED or is_by_platform
+    is_supported = eqn.primitive.name in _SUPPORTED
     is_large = any(var.aval.size > LARGEST_ARRAY for var in eqn.outvars)  # type: ignore[attr-defined]
     return not is_supported or is_large or _goes_to_a_library(eqn)
 

@@ -45,7 +45,8 @@ def _slabs(values: Array) -> tuple[list[Array], Array | None]:
 
 def _sum_rows(values: Array) -> Array:
     flat = values.reshape(len(values), math.prod(values.shape[1:])) if values.ndim > 2 else values
-    return times(jnp.ones(len(values), values.dtype), flat).reshape(values.shape[1:])
+    ones = jnp.ones(len(values), values.dtype)
+    return jnp.matmul(ones, flat, precision="default").reshape(values.shape[1:])
 
 
 def _sum_slabs(slabs: list[Array], rest: Array | None) -> Array:
@@ -53,18 +54,31 @@ def _sum_slabs(slabs: list[Array], rest: Array | None) -> Array:
     return total if rest is None else total + _sum_rows(rest)
 
 
+@jax.jit
+def _column_sums(values: Array) -> Array:
+    return jax.lax.platform_dependent(
+        values, cpu=lambda v: _sum_slabs(*_slabs(v)), default=lambda v: jnp.sum(v, axis=0)
+    )
+
+
 def column_sums(values: Array) -> Array:
     """The sum over the first axis.
 
-    XLA's own reduction over that axis is slow, and does not fuse with what computes `values`.
-    Adding slabs does fuse, and a product with ones sums what is left.
+    On the CPU, XLA's own reduction over that axis is slow, and does not fuse with what computes
+    `values`. Adding slabs does fuse, and a product with ones sums what is left.
     """
-    return _sum_slabs(*_slabs(values)) if is_on("slab_sums") else jnp.sum(values, axis=0)
+    return _column_sums(values) if is_on("slab_sums") else jnp.sum(values, axis=0)
+
+
+@jax.jit
+def _inner(a: Array, b: Array) -> Array:
+    def by_slabs(a: Array, b: Array) -> Array:
+        # Cut before multiplying, so that XLA sees through a kernel joined to its bias.
+        return _sum_slabs(*jax.tree.map(jnp.multiply, _slabs(a), _slabs(b)))
+
+    return jax.lax.platform_dependent(a, b, cpu=by_slabs, default=lambda a, b: jnp.sum(a * b, 0))
 
 
 def inner(a: Array, b: Array) -> Array:
     """The inner product over the first axis."""
-    if not is_on("slab_sums"):
-        return jnp.sum(a * b, axis=0)
-    # Cut before multiplying, so that XLA sees through a kernel joined to its bias.
-    return _sum_slabs(*jax.tree.map(jnp.multiply, _slabs(a), _slabs(b)))
+    return _inner(a, b) if is_on("slab_sums") else jnp.sum(a * b, axis=0)

@@ -13,7 +13,6 @@ TRICKS = (
     "slab_sums",
     "cpu_precision",
     "ordering",
-    "one_turn_loops",
     "one_kernel",
     "quick_compile",
     "one_lapack_thread",

@@ -1,33 +1,23 @@
 """The second half of a round: a game's chain of links, run for all layers at once or in turn."""
 
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
-import jax
 import optax
 from jax import Array
 
 from deepgames._xla.ordering import not_before
 from deepgames.game.rules import NOT_IN_TURN, agreed_sets, players_in
 from deepgames.game.state import GameState, Observation, round_keys
+from deepgames.units.alarm import Seen
 from deepgames.units.layout import Roster
-from deepgames.units.ledger import enter_round, read_round, track_regret
+from deepgames.units.ledger import track_regret
 from deepgames.units.population import population
 from deepgames.units.referee import referee
 from deepgames.units.seating import Seating, seat
-from deepgames.units.trees import Batch, OptState, Updates
+from deepgames.units.trees import Batch, Updates
 
 if TYPE_CHECKING:
     from deepgames.game.game import Game
-
-
-def _only_layer(name: str, after: OptState, before: OptState) -> OptState:
-    """One link's state with only one layer's part advanced. Each link keeps a dict by layer."""
-    return jax.tree.map(
-        lambda new, old: old | {name: new[name]} if name in old else old,
-        after,
-        before,
-        is_leaf=lambda node: isinstance(node, dict),
-    )
 
 
 def seating_of(game: "Game", state: GameState) -> Seating:
@@ -65,22 +55,27 @@ def move_at_once(game: "Game", state: GameState, observed: Observation) -> GameS
 def move_in_turn(
     game: "Game", state: GameState, observed: Observation
 ) -> tuple[GameState, dict[str, tuple[GameState, Observation]]]:
-    layers, turns, first = game.roster(state), dict[str, Any](), state.params
+    """The state after the round; and the state and the observation at each layer's turn.
+
+    Each turn plays the round again from its start, with what is known so far. So every player and
+    every sum advances once, and the last turn gives the whole round.
+    """
+    layers, now, moved = game.roster(state), state, state
+    turns = dict.fromkeys(state.division.order, (state, observed))
     for name in state.division.order:
-        if turns:
-            observed = game.observe(state, observed.batch, observed.mask, moves=observed.moves)
-        turns[name], moved = (state, observed), move_at_once(game, state, observed)
-        groups = layers.group(state.params) | {name: layers.group(moved.params)[name]}
-        links = moved.links.copy()
-        for link, before in state.links.items():
-            links[link] = before if link == "ledger" else _only_layer(name, links[link], before)
-        state = state.replace(params=layers.ungroup(groups), links=links)
-    # A layer's weights are as they first were until its turn, so all turns make one round.
-    grads, awake = as_one_round(layers, turns)
-    entry = read_round(grads, first, awake, None, state.division)
-    links = state.links.copy()
-    links["ledger"] = enter_round(links["ledger"], entry)
-    return state.replace(links=links), turns
+        if now is not state:
+            turns[name] = (
+                now,
+                game.observe(now, observed.batch, observed.mask, moves=observed.moves),
+            )
+        grads, awake = as_one_round(layers, turns)
+        by_field = {field: getattr(observed.seen, field) for field in Seen._fields}
+        seen = {f: {n: getattr(turns[n][1].seen, f)[n] for n in own} for f, own in by_field.items()}
+        so_far = observed.replace(grads=grads, awake=awake, seen=Seen(**seen))
+        moved = move_at_once(game, state, so_far)
+        groups = layers.group(now.params) | {name: layers.group(moved.params)[name]}
+        now = state.replace(params=layers.ungroup(groups))
+    return now.replace(links=moved.links), turns
 
 
 def as_one_round(

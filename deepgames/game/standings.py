@@ -11,6 +11,7 @@ from deepgames.game.state import GameState
 from deepgames.units.description import Figure, Guarantee
 from deepgames.units.layout import layout_of, roster
 from deepgames.units.ledger import (
+    Account,
     accounts,
     external_regret,
     find_states,
@@ -21,7 +22,7 @@ from deepgames.units.ledger import (
 from deepgames.units.packing import unpacked
 from deepgames.units.population import PopulationState, unit_axes
 from deepgames.units.seating import seat
-from deepgames.units.trees import Tracked
+from deepgames.units.trees import OptState, Tracked
 
 
 def guarantees(game: Game | CircadianGame, state: Tracked) -> dict[str, Guarantee | None]:
@@ -33,13 +34,12 @@ def guarantees(game: Game | CircadianGame, state: Tracked) -> dict[str, Guarante
 
 
 def _promised(
-    guarantee: Guarantee | None, state: Tracked, name: str, weights: Array
+    guarantee: Guarantee | None, account: Account, stacked: OptState, weights: Array
 ) -> tuple[Array, Array]:
     """Each unit's bound, and its measured regret of the same kind, per waking round."""
-    account, nothing = accounts(state)[name], jnp.full(weights.shape[1], jnp.nan)
+    nothing = jnp.full(weights.shape[1], jnp.nan)
     if guarantee is None:
         return nothing, nothing
-    stacked = find_states(state, PopulationState)[0].layers[name]
 
     def by_unit(total: Figure) -> Array:
         totals = jax.vmap(total, (unit_axes(stacked), 1))(stacked, weights)
@@ -91,8 +91,9 @@ def standings(
     if isinstance(state, GameState):
         shares = _share(state.awake_examples.value, state.examples.value)
         awake_shares = unpacked(shares, {name: w.shape[1] for name, w in weights.items()})
+    played = find_states(state, PopulationState)[0].by_layer() if any(promises.values()) else {}
     for name, account in accounts(state).items():
-        bound, bounded = _promised(promises[name], state, name, weights[name])
+        bound, bounded = _promised(promises[name], account, played.get(name), weights[name])
         wake_rate = _share(account.rounds, state.rounds)
         table[name] = {
             "waking_rounds": account.rounds,

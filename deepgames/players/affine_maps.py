@@ -7,7 +7,7 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
-from deepgames._xla.lapack import one_at_a_time
+from deepgames._xla.batching import one_at_a_time
 from deepgames._xla.products import inner, times
 from deepgames.players.ogd import ogd_adaptive
 from deepgames.units.checks import require_positive

@@ -11,7 +11,7 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
-from deepgames._xla.ordering import only_if
+from deepgames._xla.batching import only_if
 from deepgames._xla.products import inner
 from deepgames.units.sets import ActionSet, L2Ball, is_outside, norm
 

@@ -1,29 +1,44 @@
 """Muon: momentum, with its singular values all brought near to 1."""
 
+import functools
 import math
 
+import jax
 import jax.numpy as jnp
 import optax
-from jaxtyping import Array, Float
+from jax.typing import DTypeLike
 
 from deepgames.players.plain import Read, adam, matrices_apart, plain, require_decays
 from deepgames.units.checks import require_count
 from deepgames.units.player import Player
+from deepgames.units.stacks import Matrices
 
-Stack = Float[Array, "matrices rows columns"]
 QUINTIC = (3.4445, -4.7750, 2.0315)
 ADAMS_SIZE = 0.2  # the usual root mean square of Adam's step, at a rate of 1
 
 
-def newton_schulz(stack: Stack, steps: int) -> Stack:
-    """Each matrix with the same singular vectors, and with singular values near to 1."""
+def newton_schulz(stack: Matrices, steps: int) -> Matrices:
+    """Each matrix with the same singular vectors, and with singular values near to 1.
+
+    They need only be near, so an accelerator takes the steps in bfloat16.
+    """
     a, b, c = QUINTIC
+
+    def iterate(x: Matrices, dtype: DTypeLike) -> Matrices:
+        x = x.astype(dtype)
+        for _ in range(steps):
+            gram = x @ x.mT
+            x = a * x + (b * gram + c * gram @ gram) @ x
+        return x.astype(stack.dtype)
+
     is_tall = stack.shape[1] > stack.shape[2]
     x = stack.mT if is_tall else stack
-    x = x / (jnp.linalg.norm(x, axis=(1, 2), keepdims=True) + 1e-12)
-    for _ in range(steps):
-        gram = x @ x.mT
-        x = a * x + (b * gram + c * gram @ gram) @ x
+    x = jax.lax.platform_dependent(
+        x / (jnp.linalg.norm(x, axis=(1, 2), keepdims=True) + 1e-12),
+        cpu=functools.partial(iterate, dtype=stack.dtype),
+        # Whoever asks for float64 gets it.
+        default=functools.partial(iterate, dtype=float if stack.itemsize > 4 else jnp.bfloat16),
+    )
     return x.mT if is_tall else x
 
 
@@ -71,7 +86,7 @@ def muon(
     require_decays(momentum=momentum)
     require_count("steps", steps)
 
-    def orthogonal(stack: Stack, _: None) -> Stack:
+    def orthogonal(stack: Matrices, _: None) -> Matrices:
         return ADAMS_SIZE * math.sqrt(max(stack.shape[1:])) * newton_schulz(stack, steps)
 
     rule = optax.chain(optax.trace(momentum, nesterov=True), optax.stateless(orthogonal))

@@ -1,5 +1,6 @@
 """NProp for a whole model: each kind of layer gets the rule that suits it."""
 
+import functools
 import math
 import warnings
 from typing import Any
@@ -93,6 +94,8 @@ def nprop_optimiser(
     kernels = {kernel.leaf.path for kernel in hidden_kernels(reading)}
     hidden = {n: own for n, own in reading.roster.items() if own.leaves[0].path in kernels}
 
+    # Layers share a stack only if they share one player.
+    @functools.cache
     def spectral(groups: int) -> Player:
         return nprop_spectral(
             learning_rate,
@@ -104,14 +107,15 @@ def nprop_optimiser(
             groups=groups,
         )
 
-    def adaptive(layer: LayerEntry) -> Player:
+    @functools.cache
+    def adaptive(has_sleeping_rows: bool, decays: bool) -> Player:
         direction = adam(b1, b2, eps)
-        if layer.kind == "embedding" and not layer.why_awake:
+        if has_sleeping_rows:
             direction = optax.scale_by_rms(b2, eps, eps_in_sqrt=False, bias_correction=True)
         rule = optax.chain(
             direction,
             optax.scale(adam_scale),
-            optax.add_decayed_weights(weight_decay if layer.kind in DECAYING else 0),
+            optax.add_decayed_weights(weight_decay if decays else 0),
             optax.scale_by_learning_rate(learning_rate),
         )
         return layer_player(rule, Description())
@@ -122,11 +126,13 @@ def nprop_optimiser(
             "NProp found no matrix before the output layer, so every layer plays Adam.",
             stacklevel=1,
         )
-    players = {
-        name: spectral(_groups(layer)) if name in hidden else adaptive(layer)
-        for name, layer in reading.roster.items()
-    }
-    layers = population(players, reading)
+
+    def player_of(layer: LayerEntry) -> Player:
+        if layer.name in hidden:
+            return spectral(_groups(layer))
+        return adaptive(layer.kind == "embedding" and not layer.why_awake, layer.kind in DECAYING)
+
+    layers = population({name: player_of(own) for name, own in reading.roster.items()}, reading)
 
     def init(params: Params) -> OptState:
         return DescribedState.of(layers.init(params), {EVERY_OTHER_LAYER: _ABOUT})

@@ -7,7 +7,7 @@ import jax.numpy as jnp
 import optax
 from jax import Array
 
-from deepgames._xla.ordering import only_if
+from deepgames._xla.batching import only_if
 from deepgames._xla.products import inner, times
 from deepgames.players.curvature import Full, LowRank
 from deepgames.players.metric_projection import project_in_metric

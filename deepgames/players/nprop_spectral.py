@@ -7,7 +7,7 @@ import jax.numpy as jnp
 import optax
 from jax import Array
 
-from deepgames._xla.ordering import only_if
+from deepgames._xla.batching import only_if
 from deepgames.players import whitening
 from deepgames.players.muon import ADAMS_SIZE, newton_schulz
 from deepgames.players.ogd import rate_at

@@ -1,6 +1,6 @@
 """What the plain optimisers share: a model's matrices, weight decay, and the rate."""
 
-import collections
+import dataclasses
 import math
 from typing import NamedTuple, Protocol
 
@@ -13,6 +13,7 @@ from deepgames.units.checks import require, require_positive, require_rate
 from deepgames.units.layout import Division, Leaf, Roster
 from deepgames.units.player import Player, Rule
 from deepgames.units.scopes import whole
+from deepgames.units.stacks import as_matrices, from_matrices, grouped
 from deepgames.units.sums import wide
 from deepgames.units.trees import OptState, Params, Updates
 
@@ -35,20 +36,17 @@ class Kernel(NamedTuple):
     groups: tuple[int, ...]
 
     @property
-    def order(self) -> list[int]:
-        return [*self.groups, *(axis for axis in self.leaf.order if axis not in self.groups)]
-
-    @property
     def shape(self) -> tuple[int, int, int]:
         groups = math.prod(self.leaf.shape[axis] for axis in self.groups)
         return groups, self.leaf.rows, self.leaf.units // groups
 
-    def as_stack(self, value: Array) -> Array:
-        return jnp.transpose(value, self.order).reshape(self.shape)
-
-    def from_stack(self, stack: Array) -> Array:
-        value = stack.reshape([self.leaf.shape[axis] for axis in self.order])
-        return jnp.transpose(value, [self.order.index(axis) for axis in range(value.ndim)])
+    @property
+    def by_group(self) -> Leaf:
+        """The leaf, with the units of each group side by side."""
+        within = [axis for axis in self.leaf.unit_axes if axis not in self.groups]
+        return dataclasses.replace(
+            self.leaf, unit_axes=(*self.groups, *within), dtype=wide(self.leaf.dtype)
+        )
 
 
 def _require_reading(reading: Read) -> None:
@@ -92,19 +90,21 @@ def adam(b1: float, b2: float, eps: float) -> Rule:
 def matrices_apart(reading: Read, name: str, rule: Rule, rest: Rule, rest_scale: float) -> Rule:
     """`rule` for the hidden matrices, which it is given in a stack for each shape; else `rest`."""
     require_positive("adam_scale", rest_scale)
-    by_shape = collections.defaultdict[str, list[Kernel]](list)
-    for kernel in hidden_kernels(reading):
-        by_shape["x".join(map(str, kernel.shape[1:]))].append(kernel)
+    alike = grouped(hidden_kernels(reading), lambda kernel: kernel.shape[1:])
+    by_shape = {
+        "x".join(map(str, own[0].shape[1:])): ([k.by_group for k in own], [k.shape[0] for k in own])
+        for own in alike
+    }
     if not by_shape:
         raise ValueError(
             f"{name} found no matrix before the output layer, so it would be AdamW. Use adamw."
         )
-    paths = {kernel.leaf.path for kernels in by_shape.values() for kernel in kernels}
+    paths = {kernel.leaf.path for kernels in alike for kernel in kernels}
 
     def divided(values: ByPath) -> tuple[dict[str, Array], ByPath]:
         stacks = {
-            shape: jnp.concatenate([kernel.as_stack(values[kernel.leaf.path]) for kernel in own])
-            for shape, own in by_shape.items()
+            shape: as_matrices(leaves, [values[leaf.path] for leaf in leaves], groups)
+            for shape, (leaves, groups) in by_shape.items()
         }
         return stacks, {path: value for path, value in values.items() if path not in paths}
 
@@ -118,11 +118,10 @@ def matrices_apart(reading: Read, name: str, rule: Rule, rest: Rule, rest_scale:
         (stacks, others), after = divided(grads), {}
         steps, after["rest"] = rest.update(others, state["rest"])
         steps = {path: rest_scale * step for path, step in steps.items()}
-        for shape, kernels in by_shape.items():
+        for shape, (leaves, groups) in by_shape.items():
             stack, after[shape] = rule.update(stacks[shape], state[shape])
-            for kernel in kernels:
-                own, stack = jnp.split(stack, [kernel.shape[0]])
-                steps[kernel.leaf.path] = kernel.from_stack(own)
+            own = from_matrices(leaves, stack, groups)
+            steps.update(zip((leaf.path for leaf in leaves), own, strict=True))
         return steps, after
 
     return optax.GradientTransformation(init, update)

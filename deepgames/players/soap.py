@@ -7,54 +7,56 @@ import jax.numpy as jnp
 import optax
 from jaxtyping import Array, Float
 
-from deepgames._xla.lapack import one_at_a_time
+from deepgames._xla.batching import one_at_a_time, only_if
+from deepgames._xla.products import times
 from deepgames.players.plain import Read, adam, matrices_apart, plain
 from deepgames.units.checks import require_count
 from deepgames.units.player import Player, Rule
+from deepgames.units.stacks import Matrices
 
-Stack = Float[Array, "matrices rows columns"]
 Squares = Float[Array, "matrices side side"]
+Sides = dict[str, Squares]
 AXES = {"left": 1, "right": 2}
 
 
 class SoapState(NamedTuple):
     rounds: Array
-    mean: Stack  # of the gradient, in the weights' own basis
-    square: Stack  # of the rotated gradient
-    moments: dict[str, Squares]  # of GGᵀ on the left, and of GᵀG on the right
-    bases: dict[str, Squares]  # their eigenvectors, as columns
+    mean: Matrices  # of the gradient, in the weights' own basis
+    square: Matrices  # of the rotated gradient
+    moments: Sides  # of GGᵀ on the left, and of GᵀG on the right
+    bases: Sides  # their eigenvectors, as columns
 
 
-def _rotated(stack: Stack, bases: dict[str, Squares]) -> Stack:
+def _rotated(stack: Matrices, bases: Sides) -> Matrices:
     stack = bases["left"].mT @ stack if "left" in bases else stack
     return stack @ bases["right"] if "right" in bases else stack
 
 
-def _with_first_bases(state: SoapState) -> SoapState:
-    eigenvectors = jax.vmap(one_at_a_time(lambda moment: jnp.linalg.eigh(moment)[1][:, ::-1]))
-    return state._replace(bases=jax.tree.map(eigenvectors, state.moments))
+def _eigenvectors(moments: Squares) -> Squares:
+    return jax.vmap(one_at_a_time(lambda moment: jnp.linalg.eigh(moment)[1][:, ::-1]))(moments)
 
 
-def _with_next_bases(state: SoapState) -> SoapState:
-    """One step of power iteration, with the largest eigenvalues first."""
+def _next_bases(square: Matrices, bases: Sides, moments: Sides) -> tuple[Matrices, Sides]:
+    """One step of power iteration, with the largest eigenvalues first. `square` follows them."""
     orthonormal = jax.vmap(one_at_a_time(lambda columns: jnp.linalg.qr(columns)[0]))
-    square, bases = state.square, {}
-    for side, basis in state.bases.items():
-        powered = state.moments[side] @ basis
+    after = {}
+    for side, basis in bases.items():
+        powered = times(moments[side], basis)
         order = jnp.argsort(-jnp.sum(basis * powered, axis=1))
-        bases[side] = orthonormal(jnp.take_along_axis(powered, order[:, None], axis=2))
+        after[side] = orthonormal(jnp.take_along_axis(powered, order[:, None], axis=2))
         square = jnp.take_along_axis(square, jnp.expand_dims(order, 3 - AXES[side]), AXES[side])
-    return state._replace(square=square, bases=bases)
+    return square, after
 
 
 def _adam_in_eigenbases(b1: float, b2: float, eps: float, refresh: int, max_side: int) -> Rule:
-    def init(stack: Stack) -> SoapState:
+    def init(stack: Matrices) -> SoapState:
         sizes = {side: stack.shape[a] for side, a in AXES.items() if stack.shape[a] <= max_side}
         blank = {side: jnp.zeros((len(stack), n, n), stack.dtype) for side, n in sizes.items()}
         zeros = jnp.zeros_like(stack)
-        return SoapState(jnp.zeros((), jnp.int32), zeros, zeros, blank, blank)
+        copies = jax.tree.map(jnp.copy, (zeros, zeros, blank, blank))  # so that each can be donated
+        return SoapState(jnp.zeros((), jnp.int32), *copies)
 
-    def update(g: Stack, state: SoapState, _: None = None) -> tuple[Stack, SoapState]:
+    def update(g: Matrices, state: SoapState, _: None = None) -> tuple[Matrices, SoapState]:
         # The first round only finds the bases. Its gradient would be diagonal in them, and Adam
         # would make full steps of the rounding errors off that diagonal.
         is_first, t = state.rounds == 0, jnp.maximum(state.rounds, 1).astype(g.dtype)
@@ -64,15 +66,13 @@ def _adam_in_eigenbases(b1: float, b2: float, eps: float, refresh: int, max_side
         step = _rotated(mean, state.bases) / (1 - b1**t) / (jnp.sqrt(square / (1 - b2**t)) + eps)
         step = _rotated(step, {side: basis.mT for side, basis in state.bases.items()})
         moments = {
-            side: b2 * moment + (1 - b2) * (g @ g.mT if side == "left" else g.mT @ g)
+            side: b2 * moment + (1 - b2) * (times(g, g.mT) if side == "left" else times(g.mT, g))
             for side, moment in state.moments.items()
         }
         is_due = ~is_first & (state.rounds % refresh == 0)
-        after = SoapState(state.rounds + 1, mean, square, moments, state.bases)
-        # Loops of one turn or none. Under `vmap`, a `cond` would factorise in every round.
-        for turns, change in [(is_first, _with_first_bases), (is_due, _with_next_bases)]:
-            after = jax.lax.fori_loop(0, turns.astype(int), lambda _, s, f=change: f(s), after)
-        return step, after
+        bases = only_if(is_first, lambda _: jax.tree.map(_eigenvectors, moments), state.bases)
+        square, bases = only_if(is_due, lambda old: _next_bases(*old, moments), (square, bases))
+        return step, SoapState(state.rounds + 1, mean, square, moments, bases)
 
     return optax.GradientTransformation(init, update)
 

@@ -10,7 +10,7 @@ from jax import Array
 from jax.typing import DTypeLike
 from jaxtyping import Float
 
-from deepgames._xla.lapack import one_at_a_time
+from deepgames._xla.batching import one_at_a_time
 from deepgames._xla.products import times
 
 # Many inputs are cut into equal blocks, and moments between blocks are ignored.
@@ -31,7 +31,7 @@ def _in_blocks(stack: Stack, like: Whitener) -> Float[Array, "groups blocks side
 
 
 def product(whitener: Whitener, stack: Stack) -> Stack:
-    whole = times(whitener, _in_blocks(stack, whitener))
+    whole = whitener @ _in_blocks(stack, whitener)  # a step needs no more than the usual precision
     return whole.reshape(len(stack), -1, stack.shape[2])[:, : stack.shape[1]]
 
 

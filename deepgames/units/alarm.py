@@ -10,7 +10,7 @@ import optax
 from jax import Array
 
 from deepgames.units.checks import unknown
-from deepgames.units.layout import Layout, Matrix, path_names
+from deepgames.units.layout import Layout, Matrix, Roster, path_names
 from deepgames.units.trees import Updates
 
 Awake = Mapping[str, Array]
@@ -88,17 +88,19 @@ def own_share(awake: Awake | None, tree: Updates) -> Awake:
     return {n: flags for n, flags in (awake or {}).items() if not f"{n}/kernel/".startswith(hidden)}
 
 
-def who_is_awake(grads: Mapping[str, Matrix], awake: Awake | None) -> dict[str, Array]:
+def who_is_awake(layers: Roster, grads: Updates, awake: Awake | None) -> dict[str, Array]:
     """`awake`, checked, with the gradient rule for layers that it leaves out."""
-    alarm = {name: has_a_gradient(g) for name, g in grads.items()}
-    for name, given in (awake or {}).items():
-        if name not in grads:
-            raise ValueError(f"awake: {unknown('layer', name, grads)}")
-        given = jnp.asarray(given)
-        if given.shape != alarm[name].shape:
+    alarm, groups = {}, layers.group(grads)
+    for name, given in own_share(awake, grads).items():
+        if name not in layers:
+            raise ValueError(f"awake: {unknown('layer', name, layers)}")
+        if jnp.shape(given := jnp.asarray(given, bool)) != (layers[name].units,):
             raise ValueError(
-                f"awake[{name!r}] needs one flag a unit, shape {alarm[name].shape}, "
+                f"awake[{name!r}] needs one flag a unit, shape ({layers[name].units},), "
                 f"but has shape {given.shape}. Give every link the same layout."
             )
-        alarm[name] = given.astype(bool)
-    return alarm
+        alarm[name] = given
+    return {
+        name: alarm[name] if name in alarm else has_a_gradient(layer.to_matrix(groups[name]))
+        for name, layer in layers.items()
+    }

@@ -11,7 +11,7 @@ from jax import Array
 from deepgames._xla.products import inner
 from deepgames.units.alarm import Awake, Seen
 from deepgames.units.layout import Layout, roster
-from deepgames.units.ledger import accounts, find_states, per_waking_round, read_round
+from deepgames.units.ledger import accounts, counted_awake, find_states, per_waking_round
 from deepgames.units.sums import Sum
 from deepgames.units.trees import Params, Tracked, Updates
 
@@ -54,14 +54,15 @@ def track_maps(
         seen: Seen | None = None,
         **_: Any,
     ) -> tuple[Updates, MapsState]:
-        entry = read_round(updates, params, awake, seen, layout)
-        grads, advantages = entry.layers.split(updates), {}
-        for name, w in entry.layers.split(params).items():
+        counted = counted_awake(updates, params, awake, seen, layout)
+        found = roster(updates, layout=layout)
+        grads, advantages = found.split(updates), {}
+        for name, w in found.split(params).items():
             images = [jax.vmap(one, 1, 1)(w) for one in maps]
             if any(image.shape != w.shape for image in images):
                 raise ValueError(f"Each map must keep a unit's shape, {w.shape[:1]} in {name!r}.")
             terms = jnp.stack([inner(grads[name], w - image) for image in images])
-            advantages[name] = state.advantages[name].add(jnp.where(entry.awake[name], terms, 0))
+            advantages[name] = state.advantages[name].add(jnp.where(counted[name], terms, 0))
         return updates, MapsState(advantages)
 
     return optax.GradientTransformationExtraArgs(init, update)

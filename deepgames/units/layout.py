@@ -14,9 +14,7 @@ from jax.tree_util import PyTreeDef
 from jax.typing import DTypeLike
 from jaxtyping import Float
 
-from deepgames._xla.products import inner
 from deepgames.units.checks import unknown
-from deepgames.units.sums import wide
 from deepgames.units.trees import Index, Params
 
 # For a layer, the axes that count its units; or for a new name, the layers to join under it.
@@ -57,6 +55,10 @@ class Leaf:
     def as_rows(self, value: Array) -> Matrix:
         return jnp.transpose(jnp.asarray(value), self.order).reshape(self.rows, self.units)
 
+    def from_rows(self, rows: Array) -> Array:
+        value = rows.reshape([self.shape[axis] for axis in self.order])
+        return jnp.transpose(value, np.argsort(self.order).tolist()).astype(self.dtype)
+
 
 @dataclasses.dataclass(frozen=True)
 class LayerEntry:
@@ -80,14 +82,6 @@ class LayerEntry:
         pairs = zip(self.leaves, values, strict=True)
         return jnp.concatenate([leaf.as_rows(value) for leaf, value in pairs])
 
-    def inner(self, a: Sequence[Array], b: Sequence[Array]) -> Array:
-        """Each unit's inner product, straight from the leaves, so that no matrix is built."""
-        parts = []
-        for leaf, one, other in zip(self.leaves, a, b, strict=True):
-            one, other = (leaf.as_rows(v).astype(wide(leaf.dtype)) for v in (one, other))
-            parts.append(one[0] * other[0] if leaf.rows == 1 else inner(one, other))
-        return sum(parts[1:], parts[0])
-
     @property
     def cuts(self) -> list[slice]:
         """Each leaf's rows of the matrix."""
@@ -95,11 +89,7 @@ class LayerEntry:
         return [slice(start, stop) for start, stop in itertools.pairwise(ends)]
 
     def from_blocks(self, blocks: Sequence[Matrix]) -> list[Array]:
-        values = []
-        for leaf, block in zip(self.leaves, blocks, strict=True):
-            block = block.reshape([leaf.shape[axis] for axis in leaf.order])
-            values.append(jnp.transpose(block, np.argsort(leaf.order).tolist()).astype(leaf.dtype))
-        return values
+        return [leaf.from_rows(block) for leaf, block in zip(self.leaves, blocks, strict=True)]
 
     def from_matrix(self, matrix: Matrix) -> list[Array]:
         return self.from_blocks([matrix[cut] for cut in self.cuts])

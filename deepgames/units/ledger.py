@@ -1,6 +1,7 @@
 """Exact external waking regret of every unit in the PS-Grad game, from running sums."""
 
 import dataclasses
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import jax
@@ -9,19 +10,14 @@ import optax
 from jax import Array
 from jax.typing import DTypeLike
 
-from deepgames._xla.ordering import only_if
-from deepgames.units.alarm import (
-    Awake,
-    Seen,
-    own_share,
-    refuse_misspelt_awake,
-    told_awake,
-    who_is_awake,
-)
+from deepgames._xla.batching import only_if
+from deepgames._xla.products import inner
+from deepgames.units.alarm import Awake, Seen, refuse_misspelt_awake, told_awake, who_is_awake
 from deepgames.units.layout import NORMALISATION, Layout, Matrix, Roster, roster
 from deepgames.units.packing import packed, unpacked
 from deepgames.units.referee import Sets, sets_by_layer
 from deepgames.units.sets import BUILT_IN, ActionSet, norm
+from deepgames.units.stacks import Leaves, Stack, Stacked, opened, stacks_of, unstacked
 from deepgames.units.sums import Sum, wide
 from deepgames.units.trees import Params, Tracked, Updates
 
@@ -88,7 +84,7 @@ class Page(NamedTuple):
 class LedgerState(NamedTuple):
     """Read it with `accounts`. Its vectors are `packed`, with an entry for every unit."""
 
-    pages: dict[str, Page]
+    pages: dict[str, Page | Stacked]
     rounds: Array
     played: Sum
     squares: Sum
@@ -97,84 +93,124 @@ class LedgerState(NamedTuple):
     skipped: Array  # a float, so that NaN can mean unknown
 
     def by_layer(self) -> dict[str, Account]:
-        units = {name: page.gradients.total.shape[-1] for name, page in self.pages.items()}
-        rounds, reach = unpacked(self.rounds, units), unpacked(self.reach, units)
-
-        def part(sums: Sum, name: str) -> Sum:
-            return Sum(*(unpacked(values, units)[name] for values in sums))
-
+        pages = unstacked(self.pages, axis=self.rounds.ndim - 1)
+        units = {name: page.gradients.total.shape[-1] for name, page in pages.items()}
+        rounds, reach, played, squares = jax.tree.map(
+            lambda values: unpacked(values, units),
+            (self.rounds, self.reach, self.played, self.squares),
+        )
         return {
             name: Account(
                 rounds[name],
                 gradients,
-                part(self.played, name),
-                part(self.squares, name),
+                Sum(*(part[name] for part in played)),
+                Sum(*(part[name] for part in squares)),
                 reach[name],
                 self.skipped,
                 *rest,
             )
-            for name, (gradients, *rest) in self.pages.items()
+            for name, (gradients, *rest) in pages.items()
         }
 
 
-class Entry(NamedTuple):
-    """A round as the ledger, and each link that keeps sums beside it, counts it."""
+class _Round(NamedTuple):
+    """A round, as the ledger and each link that keeps sums beside it reads it."""
 
     layers: Roster
-    grads: dict[str, list[Array]]
-    weights: dict[str, list[Array]]
-    awake: dict[str, Array]  # False for all, in a round that is left out
-    losses: Array  # <g, w> for each awake unit, packed
-    is_finite: Array
+    awake: dict[str, Array]
+    grads: Leaves
+    weights: Leaves
+
+    @staticmethod
+    def of(
+        updates: Updates,
+        params: Params | None,
+        awake: Awake | None,
+        seen: Seen | None,
+        layout: Layout | None,
+    ) -> "_Round":
+        if params is None:
+            raise ValueError("The ledger needs the weights: call update(grads, state, params).")
+        layers = roster(updates, layout=layout)
+        alarm = who_is_awake(layers, updates, told_awake(awake, seen, layout, layers))
+        return _Round(layers, alarm, layers.group(updates), layers.group(params))
 
 
-def read_round(
+def _inners(stack: Stack, a: Sequence[Array], b: Sequence[Array]) -> Array:
+    """Each unit's inner product, block by block, so that no kernel is joined to its bias."""
+
+    def of_a_layer(*pairs: tuple[Array, Array]) -> Array:
+        wider = [[block.astype(wide(block.dtype)) for block in pair] for pair in pairs]
+        parts = [x[0] * y[0] if len(x) == 1 else inner(x, y) for x, y in wider]
+        return sum(parts[1:], parts[0])
+
+    return stack.map(of_a_layer)(*zip(a, b, strict=True))
+
+
+def _packed(stacks: Sequence[Stack], figures: Sequence[Array]) -> Array:
+    """Several figures for each unit, from [figures, layers, units] by stack to [figures, all]."""
+    by_layer: dict[str, Array] = {}
+    for stack, own in zip(stacks, figures, strict=True):
+        parts = jnp.split(own.reshape(len(own), -1), len(stack.layers), axis=1)
+        by_layer.update(zip(stack.names, parts, strict=True))
+    return packed(by_layer)
+
+
+def _counts(awake: Array, losses: Array) -> Array:
+    """A round in which any awake unit's loss is not finite is left out, for every unit.
+
+    `optax.apply_if_finite` skips such a round as a whole, and one would spoil the sums for ever.
+    """
+    return jnp.isfinite(jnp.where(awake, losses, 0)).all()
+
+
+def counted_awake(
     updates: Updates,
     params: Params | None,
     awake: Awake | None,
     seen: Seen | None,
     layout: Layout | None,
-) -> Entry:
-    """A round in which any awake unit's loss is not finite is left out, for every unit.
-
-    `optax.apply_if_finite` skips such a round as a whole, and one would spoil the sums for ever.
-    """
-    if params is None:
-        raise ValueError("Tracking regret needs the weights: call update(grads, state, params).")
-    layers = roster(updates, layout=layout)
-    grads, weights = layers.group(updates), layers.group(params)
-    awake = own_share(told_awake(awake, seen, layout, layers), updates)
-    alarm = who_is_awake(layers.split(updates), awake)
-    inners = packed({name: layers[name].inner(grads[name], weights[name]) for name in layers})
-    losses = jnp.where(packed(alarm, bool), inners, 0)
-    is_finite = jnp.isfinite(losses).all()
-    counted = {name: flags & is_finite for name, flags in alarm.items()}
-    return Entry(layers, grads, weights, counted, losses, is_finite)
+) -> dict[str, Array]:
+    """The units for which the ledger counts a round."""
+    now, counts = _Round.of(updates, params, awake, seen, layout), jnp.array(True)
+    for stack in stacks_of(now.layers.values(), lambda _: None):
+        losses = _inners(stack, stack.blocks(now.grads), stack.blocks(now.weights))
+        counts &= _counts(stack.join(now.awake), losses)
+    return {name: flags & counts for name, flags in now.awake.items()}
 
 
-def enter_round(ledger: LedgerState, entry: Entry) -> LedgerState:
-    sums, squares, norms, awake = {}, {}, {}, packed(entry.awake, bool)
-    for name, layer in entry.layers.items():
-        page, weights = ledger.pages[name], entry.weights[name]
-        term = layer.to_matrix(entry.grads[name]).astype(page.gradients.total.dtype)
-        sums[name] = page.gradients.defer(jnp.where(entry.awake[name], term, 0))
-        has_set = page.within is not None
-        squares[name] = layer.inner(entry.grads[name], entry.grads[name])
-        norms[name] = (
-            jnp.zeros(layer.units, term.dtype) if has_set else layer.inner(weights, weights)
-        )
+def _entered(ledger: LedgerState, now: _Round) -> LedgerState:
+    if not now.layers:  # as in the part of an `optax.partition` that has no weights
+        return ledger
+    stacks, pages = zip(*opened(ledger.pages, now.layers), strict=True)
+    grads, figures = [stack.blocks(now.grads) for stack in stacks], []
+    for stack, page, g in zip(stacks, pages, grads, strict=True):
+        w = stack.blocks(now.weights)
+        losses = _inners(stack, g, w)
+        norms = _inners(stack, w, w) if page.within is None else jnp.zeros_like(losses)
+        figures.append(jnp.stack([losses, _inners(stack, g, g), norms]))
+    by_unit, awake = _packed(stacks, figures), packed(now.awake, bool)
+    is_finite = _counts(awake, by_unit[0])
+    awake &= is_finite
+    losses, squares, norms = jnp.where(awake, by_unit, 0)
+    sums = []
+    for stack, page, g in zip(stacks, pages, grads, strict=True):
+        term = jnp.concatenate(g, axis=-2).astype(page.gradients.total.dtype)
+        counted = (stack.join(now.awake) & is_finite)[..., None, :]
+        sums.append(page.gradients.defer(jnp.where(counted, term, 0)))
     clock = ledger.clock + jnp.any(awake).astype(jnp.int32)
-    sums = only_if(
-        clock >= SETTLE_EVERY, lambda sums: {n: s.add(jnp.zeros(())) for n, s in sums.items()}, sums
-    )
+    sums = only_if(clock >= SETTLE_EVERY, lambda sums: [s.add(jnp.zeros(())) for s in sums], sums)
     return LedgerState(
-        {name: ledger.pages[name]._replace(gradients=sums[name]) for name in entry.layers},
+        {
+            stack.name: stack.kept(page._replace(gradients=own))
+            for stack, page, own in zip(stacks, pages, sums, strict=True)
+        },
         ledger.rounds + awake.astype(jnp.int32),
-        ledger.played.add(jnp.where(awake, entry.losses, 0)),
-        ledger.squares.add(jnp.where(awake, packed(squares), 0)),
-        jnp.maximum(ledger.reach, jnp.where(awake, packed(norms), 0)),
+        ledger.played.add(losses),
+        ledger.squares.add(squares),
+        jnp.maximum(ledger.reach, norms),
         clock % SETTLE_EVERY,
-        ledger.skipped + ~entry.is_finite,
+        ledger.skipped + ~is_finite,
     )
 
 
@@ -246,15 +282,20 @@ def track_regret(
     def init(params: Params) -> LedgerState:
         layers = roster(params, layout=layout)
         sets, marks = sets_by_layer(within, layers), {NORMALISATION: Normalisation()}
-        pages = {
-            name: Page(
-                Sum.zeros(w.shape, w.dtype),
-                _carried(sets[name], wide(w.dtype)),
-                marks.get(str(layers[name].kind)),
-            )
-            for name, w in layers.split(params).items()
+        types = {
+            n: wide(jnp.result_type(*(v.dtype for v in la.leaves))) for n, la in layers.items()
         }
-        zeros = packed({name: page.gradients.total[:1].sum(0) for name, page in pages.items()})
+        notes = {
+            name: (_carried(sets[name], types[name]), marks.get(str(layer.kind)))
+            for name, layer in layers.items()
+        }
+        pages = {}
+        for stack in stacks_of(layers.values(), lambda own: jax.tree.structure(notes[own.name])):
+            shape = *stack.axes, stack.layers[0].size, stack.layers[0].units
+            page = Page(Sum.zeros(shape, types[stack.name]), *stack.join(notes))
+            pages[stack.name] = stack.kept(page)
+        units = sum(layer.units for layer in layers.values())
+        zeros = jnp.zeros(units, jnp.result_type(jnp.float32, *types.values()))
         counts = jnp.zeros((), jnp.int32), jnp.zeros((), jnp.float32)
         played, squares = (Sum.zeros(zeros.shape, zeros.dtype) for _ in range(2))
         return LedgerState(pages, zeros.astype(jnp.int32), played, squares, zeros, *counts)
@@ -269,8 +310,7 @@ def track_regret(
         **extra: Any,
     ) -> tuple[Updates, LedgerState]:
         refuse_misspelt_awake(extra)
-        entry = read_round(updates, params, awake, seen, layout)
-        return updates, enter_round(state, entry)
+        return updates, _entered(state, _Round.of(updates, params, awake, seen, layout))
 
     return optax.GradientTransformationExtraArgs(init, update)
 
@@ -294,8 +334,9 @@ def accounts(state: Tracked) -> dict[str, Account]:
     ledgers = jax.tree.map(
         lambda v: v.get_value() if _is_boxed(v) else v, ledgers, is_leaf=_is_boxed
     )
-    merged = {name: account for ledger in ledgers for name, account in ledger.by_layer().items()}
-    if len(merged) < sum(len(ledger.pages) for ledger in ledgers):
+    each = [ledger.by_layer() for ledger in ledgers]
+    merged = {name: account for own in each for name, account in own.items()}
+    if len(merged) < sum(map(len, each)):
         raise ValueError("Two ledgers track the same layer. Keep one dg.track_regret() for it.")
     return merged
 

@@ -8,11 +8,11 @@ import jax.numpy as jnp
 import optax
 from jax import Array
 
-from deepgames._xla.lapack import one_at_a_time
+from deepgames._xla.batching import one_at_a_time
 from deepgames.units.alarm import Awake, Seen
 from deepgames.units.checks import unknown
 from deepgames.units.layout import Layout, roster
-from deepgames.units.ledger import accounts, find_states, per_waking_round, read_round
+from deepgames.units.ledger import accounts, counted_awake, find_states, per_waking_round
 from deepgames.units.memory import require_device_memory
 from deepgames.units.referee import Sets, sets_by_layer
 from deepgames.units.sets import ActionSet, Box, L1Ball, L2Ball, Simplex
@@ -81,10 +81,11 @@ def track_linear_regret(
         seen: Seen | None = None,
         **_: Any,
     ) -> tuple[Updates, MomentsState]:
-        entry = read_round(updates, params, awake, seen, layout)
-        grads, weights, moments = entry.layers.split(updates), entry.layers.split(params), {}
+        counted = counted_awake(updates, params, awake, seen, layout)
+        found = roster(updates, layout=layout)
+        grads, weights, moments = found.split(updates), found.split(params), {}
         for name, moment in state.moments.items():
-            g, w = (jnp.where(entry.awake[name], each[name], 0).T for each in (grads, weights))
+            g, w = (jnp.where(counted[name], each[name], 0).T for each in (grads, weights))
             moments[name] = moment.add(g[:, :, None].astype(moment.total.dtype) * w[:, None, :])
         return updates, MomentsState(moments)
 

@@ -2,20 +2,21 @@
 
 import dataclasses
 import zlib
-from collections.abc import Mapping
+from collections.abc import Hashable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 import optax
 from jax import Array
 
+from deepgames._xla.batching import map_layers
 from deepgames._xla.in_place import move_if_awake, move_units
 from deepgames.units.alarm import (
     SIGNALS,
     Awake,
     Seen,
-    own_share,
     refuse_misspelt_awake,
     told_awake,
     who_is_awake,
@@ -28,18 +29,22 @@ from deepgames.units.description import (
     without_descriptions,
 )
 from deepgames.units.fitness import require_fit
-from deepgames.units.layout import Layout, Matrix, roster
+from deepgames.units.layout import LayerEntry, Layout, Matrix, Roster, roster
 from deepgames.units.memory import require_device_memory, size_in_bytes
 from deepgames.units.player import Rule
 from deepgames.units.seating import Players, Seating, as_subtree, seat
+from deepgames.units.stacks import Leaves, Stack, opened, stacks_of, unstacked
 from deepgames.units.sums import wide
 from deepgames.units.trees import OptState, Params, Updates, is_key
 
 
 class PopulationState(NamedTuple):
-    """Each layer's state. Where its units play apart, theirs are stacked along `unit_axes`."""
+    """Each stack's state. Where a layer's units play apart, theirs lie along `unit_axes`."""
 
     layers: dict[str, OptState]
+
+    def by_layer(self) -> dict[str, OptState]:
+        return unstacked(self.layers)
 
 
 def unit_axes(stacked_state: OptState) -> Any:
@@ -47,8 +52,10 @@ def unit_axes(stacked_state: OptState) -> Any:
     return jax.tree.map(lambda leaf: leaf.ndim - 1 if leaf.ndim <= 2 else 0, stacked_state)
 
 
-def _layer_key(key: Array, name: str) -> Array:
-    return jax.random.fold_in(key, zlib.crc32(name.encode()) >> 1)
+def _numbers(stack: Stack) -> Array:
+    """A number for each layer, from its name, which gives it random keys of its own."""
+    numbers = [zlib.crc32(name.encode()) >> 1 for name in stack.names]
+    return jnp.asarray(np.reshape(numbers, stack.axes), jnp.uint32)
 
 
 def _is_one_key(leaf: Array) -> bool:
@@ -56,23 +63,24 @@ def _is_one_key(leaf: Array) -> bool:
     return is_raw or (is_key(leaf) and leaf.ndim == 0)
 
 
-def _widened(matrix: Any) -> Any:
-    return None if matrix is None else matrix.astype(wide(matrix.dtype))
+def _matrix(blocks: list[Matrix]) -> Matrix:
+    matrix = jnp.concatenate(blocks)
+    return matrix.astype(wide(matrix.dtype))
 
 
-def _first_state(player: Rule, weights: Array, name: str, unit: Array | int) -> OptState:
+def _first_state(player: Rule, weights: Array, layer: Array, unit: Array | int) -> OptState:
     def personalise(leaf: Any) -> Array:
         leaf = jnp.asarray(leaf)
         if _is_one_key(leaf):
-            return jax.random.fold_in(_layer_key(leaf, name), unit)
+            return jax.random.fold_in(jax.random.fold_in(leaf, layer), unit)
         return leaf.astype(leaf.dtype)  # a weak type would recompile after one update
 
     return jax.tree.map(personalise, without_descriptions(player.init(weights)))
 
 
-def _start_units(player: Rule, weights: Matrix, name: str) -> OptState:
+def _start_units(player: Rule, weights: Matrix, layer: Array) -> OptState:
     units = jnp.arange(weights.shape[1])
-    stacked = jax.vmap(lambda w, unit: _first_state(player, w, name, unit), (1, 0))(weights, units)
+    stacked = jax.vmap(lambda w, unit: _first_state(player, w, layer, unit), (1, 0))(weights, units)
     return jax.tree.map(lambda leaf, to: jnp.moveaxis(leaf, 0, to), stacked, unit_axes(stacked))
 
 
@@ -127,11 +135,11 @@ def _move_layer(
     return [jnp.where(awake, step[cut], -0.0) for cut in cuts], state
 
 
-def _extra_for(
-    name: str, description: Description, seen: Seen | None, extra: Any
-) -> dict[str, Any]:
-    """A layer's own keywords. Of what was seen, it gets only what its player asks for."""
-    own = {key: value for key, value in extra.items() if key not in (*SIGNALS, "key")}
+def _signals_for(
+    name: str, description: Description, seen: Seen | None, extra: Mapping[str, Any]
+) -> dict[str, Array]:
+    """Of what was seen of a layer, only what its player asks for."""
+    own = {}
     for key in SIGNALS:
         asks = seen is not None and key in description.needs | description.takes
         if name in (by_layer := extra.get(key) or (getattr(seen, key) if asks else {})):
@@ -142,37 +150,121 @@ def _extra_for(
                 f"reading.observe(..., needs=tx), and pass seen=. An embedding, a normalisation or "
                 f"a layer that was not read has none, and needs another player."
             )
-    return own if extra.get("key") is None else own | {"key": _layer_key(extra["key"], name)}
+    return own
+
+
+def _stacks(layers: Roster, seating: Seating) -> list[Stack]:
+    def alike(layer: LayerEntry) -> Hashable:
+        # A whole player sees leaves as they are, and not as a matrix.
+        is_whole = seating.descriptions[layer.name].scope == "whole"
+        leaves = tuple((leaf.role, leaf.shape, leaf.unit_axes) for leaf in layer.leaves)
+        return id(seating.players[layer.name]), leaves if is_whole else None
+
+    return stacks_of(layers.values(), alike)
+
+
+def _start_stack(stack: Stack, seating: Seating, weights: Leaves) -> OptState:
+    layer, rule = stack.layers[0], seating.players[stack.name]
+    scope = seating.descriptions[stack.name].scope
+
+    def start(blocks: list[Matrix], number: Array) -> OptState:
+        if scope == "whole":
+            return without_descriptions(rule.init(as_subtree(layer, layer.from_blocks(blocks))))
+        if scope == "layer":
+            return _first_state(rule, _matrix(blocks), number, 0)
+        return _start_units(rule, _matrix(blocks), number)
+
+    return (map_layers(start) if stack.axes else start)(stack.blocks(weights), _numbers(stack))
+
+
+class _Shown(NamedTuple):
+    """What a round gives the players, by layer; and the keywords that are the same for all."""
+
+    grads: Leaves
+    weights: Leaves | None
+    awake: dict[str, Array]
+    signals: dict[str, dict[str, Array]]
+    keywords: dict[str, Any]
+    is_seen: bool  # whether the signals are a reading's, in which a third axis counts groups
+
+
+def _move_alike(
+    stack: Stack, seating: Seating, state: OptState, shown: _Shown
+) -> tuple[Leaves, OptState]:
+    layer, description = stack.layers[0], seating.descriptions[stack.name]
+    tx = optax.with_extra_args_support(seating.players[stack.name])
+
+    def move(
+        g: list[Matrix],
+        old: OptState,
+        w: list[Matrix] | None,
+        awake: Array,
+        signals: dict[str, Array],
+        number: Array,
+    ) -> tuple[list[Matrix], OptState]:
+        own = shown.keywords | signals
+        if (key := own.pop("key", None)) is not None:
+            own["key"] = jax.random.fold_in(key, number)
+        if description.scope == "whole":
+            grads, weights = (v and as_subtree(layer, layer.from_blocks(v)) for v in (g, w))
+            steps, after = tx.update(grads, old, weights, **own)
+            return [leaf.as_rows(steps[leaf.role]) for leaf in layer.leaves], after
+        given = tx, description, _matrix(g), old, w and _matrix(w), awake, own, layer.cuts
+        if description.scope == "layer":
+            return _move_layer(*given)
+        return _move_units(*given, shown.is_seen and any(v.ndim == 3 for v in signals.values()))
+
+    if stack.axes:  # `optax.tree.set` puts one number in place of every layer's
+        state = jax.tree.map(lambda v: v if jnp.ndim(v) else jnp.broadcast_to(v, stack.axes), state)
+    blocks, state = (map_layers(move) if stack.axes else move)(
+        stack.blocks(shown.grads),
+        state,
+        shown.weights and stack.blocks(shown.weights),
+        stack.join(shown.awake),
+        stack.join(shown.signals),
+        _numbers(stack),
+    )
+    return stack.leaves(blocks), state
+
+
+def _move_stack(
+    stack: Stack, seating: Seating, state: OptState, shown: _Shown
+) -> tuple[Leaves, OptState]:
+    """Layers of one shape may still be shown signals of different shapes, and then move apart."""
+    parts = stacks_of(
+        stack.layers, lambda own: str(jax.tree.map(jnp.shape, shown.signals[own.name]))
+    )
+    if len(parts) == 1:
+        return _move_alike(stack, seating, state, shown)
+    moves, before, after = dict[str, Sequence[Array]](), unstacked({"": stack.kept(state)}), {}
+    for part in parts:
+        own, moved = _move_alike(part, seating, part.join(before), shown)
+        moves |= own
+        after[part.name] = part.kept(moved)
+    return moves, stack.join(unstacked(after))
 
 
 def population(player: Players, layout: Layout | None) -> optax.GradientTransformationExtraArgs:
     """`per_unit`, with no check of the players, and with arrays alone in its state."""
 
-    def start(params: Params) -> OptState:
+    def init(params: Params) -> OptState:
         layers = roster(params, layout=layout)
         seating = seat(player, layers, params)
-        groups, weights, states = layers.group(params), layers.split(params), {}
-        for name, rule in seating.players.items():
-            scope, matrix = seating.descriptions[name].scope, _widened(weights[name])
-            if scope == "unit":
-                states[name] = _start_units(rule, matrix, name)
-            elif scope == "layer":
-                states[name] = _first_state(rule, matrix, name, 0)
-            else:
-                subtree = as_subtree(layers[name], groups[name])
-                states[name] = without_descriptions(rule.init(subtree))
-        return PopulationState(states)
-
-    def init(params: Params) -> OptState:
-        if seat(player, roster(params, layout=layout), params).is_one_whole:
+        if seating.is_one_whole:
             return without_descriptions(player.init(params))  # type: ignore[union-attr]
-        sizes = {n: size_in_bytes(s) for n, s in jax.eval_shape(start, params).layers.items()}
+        stacks = _stacks(layers, seating)
+
+        def start(weights: Leaves) -> dict[str, OptState]:
+            return {own.name: own.kept(_start_stack(own, seating, weights)) for own in stacks}
+
+        weights = layers.group(params)
+        sizes = {name: size_in_bytes(own) for name, own in jax.eval_shape(start, weights).items()}
         largest = max(sizes, key=sizes.__getitem__, default="")
         advice = f"Most is in layer {largest!r}: narrow it, or give it a lighter player."
         require_device_memory(
             "The players' state", sum(sizes.values()), 2, advice, may_be_sharded=True
         )
-        return start(params)
+        return PopulationState(start(weights))
 
     def update(
         updates: Updates,
@@ -190,29 +282,19 @@ def population(player: Players, layout: Layout | None) -> optax.GradientTransfor
             tx = optax.with_extra_args_support(player)
             told = {} if seen is None else {"seen": seen}
             return tx.update(updates, state, params, awake=awake, **told, **extra)
-        awake = told_awake(awake, seen, layout, layers)
-        grads, weights = layers.split(updates), {} if params is None else layers.split(params)
-        alarm = who_is_awake(grads, own_share(awake, updates))
-        moves, states = {}, {}
-        for name, rule in seating.players.items():
-            layer, old, description = layers[name], state.layers[name], seating.descriptions[name]
-            tx, own = (
-                optax.with_extra_args_support(rule),
-                _extra_for(name, description, seen, extra),
-            )
-            if description.scope == "whole":
-                w = None if params is None else as_subtree(layer, layers.group(params)[name])
-                g = as_subtree(layer, layers.group(updates)[name])
-                subtree, states[name] = tx.update(g, old, w, **own)
-                moves[name] = [subtree[leaf.role] for leaf in layer.leaves]
-                continue
-            shown = _widened(grads[name]), old, _widened(weights.get(name)), alarm[name], own
-            if description.scope == "layer":
-                blocks, states[name] = _move_layer(tx, description, *shown, layer.cuts)
-            else:
-                is_grouped = seen is not None and any(jnp.ndim(own.get(k, 0)) == 3 for k in SIGNALS)
-                blocks, states[name] = _move_units(tx, description, *shown, layer.cuts, is_grouped)
-            moves[name] = layer.from_blocks(blocks)
+        shown = _Shown(
+            layers.group(updates),
+            None if params is None else layers.group(params),
+            who_is_awake(layers, updates, told_awake(awake, seen, layout, layers)),
+            {n: _signals_for(n, own, seen, extra) for n, own in seating.descriptions.items()},
+            {key: value for key, value in extra.items() if key not in SIGNALS},
+            is_seen=seen is not None,
+        )
+        moves, states = dict[str, Sequence[Array]](), {}
+        for stack, old in opened(state.layers, layers):
+            own, after = _move_stack(stack, seating, old, shown)
+            moves |= own
+            states[stack.name] = stack.kept(after)
         return layers.ungroup(moves), PopulationState(states)
 
     return optax.GradientTransformationExtraArgs(init, update)

@@ -7,7 +7,7 @@ import jax
 import jax.numpy as jnp
 import optax
 
-from deepgames._xla.ordering import only_if
+from deepgames._xla.batching import only_if
 from deepgames.units.layout import (
     NORMALISATION,
     Layout,
@@ -18,6 +18,7 @@ from deepgames.units.layout import (
     roster,
 )
 from deepgames.units.sets import ActionSet, bring_inside, is_outside, require_set
+from deepgames.units.stacks import stacks_of
 from deepgames.units.sums import wide
 from deepgames.units.trees import OptState, Params, Updates
 
@@ -78,11 +79,13 @@ def referee(within: Sets, *, layout: Layout | None = None) -> optax.GradientTran
         updates: Updates, state: OptState, params: Params | None = None
     ) -> tuple[Updates, OptState]:
         layers = roster(updates, layout=layout)
-        groups, steps, weights = layers.group(updates), layers.split(updates), layers.split(params)
-        for name, chosen in sets_by_layer(within, layers).items():
-            if chosen is not None:
-                corrected = _correct(chosen, steps[name], weights[name])
-                groups[name] = layers[name].from_matrix(corrected)
+        groups, weights = layers.group(updates), layers.group(params)
+        sets = sets_by_layer(within, layers)
+        bound = [layer for name, layer in layers.items() if sets[name] is not None]
+        for stack in stacks_of(bound, lambda layer: id(sets[layer.name])):
+            correct = stack.map(functools.partial(_correct, sets[stack.name]))
+            corrected = correct(stack.matrices(groups), stack.matrices(weights))
+            groups |= stack.leaves([corrected[..., cut, :] for cut in stack.layers[0].cuts])
         return layers.ungroup(groups), state
 
     return optax.GradientTransformation(lambda _: optax.EmptyState(), update)

@@ -16,7 +16,7 @@ from deepgames.units.description import (
     unwrapped,
 )
 from deepgames.units.fitness import holds_updates_back, require_fit
-from deepgames.units.layout import EVERY_OTHER_LAYER
+from deepgames.units.layout import EVERY_OTHER_LAYER, roster
 from deepgames.units.player import (
     MADE_UP,
     Player,
@@ -116,7 +116,7 @@ def layer_player(rule: Rule, about: Description) -> Player:
         if is_standing_aside():
             return ()
         state = on_a_tree.init(params)
-        return DescribedState.of(state, dict.fromkeys(state.layers, description))
+        return DescribedState.of(state, dict.fromkeys(roster(params), description))
 
     def update(
         updates: Updates, state: OptState, params: Params | None = None, **extra: Any

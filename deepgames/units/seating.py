@@ -19,6 +19,7 @@ from deepgames.units.layout import (
     named_layers,
 )
 from deepgames.units.player import Rule, Shapes, describe
+from deepgames.units.stacks import stacks_of
 from deepgames.units.sums import wide
 from deepgames.units.trees import Params
 
@@ -61,11 +62,13 @@ def _seat(player: Players, layers: Roster, params: Params) -> Seating:
         everywhere = found[EVERY_OTHER_LAYER]
         descriptions = {name: found.get(name, everywhere) for name in layers}
         return Seating(players, descriptions, everywhere.scope == "whole")
-    descriptions = {}
-    for name, values in layers.group(params).items():
-        found = describe(players[name], _shapes(layers[name], as_subtree(layers[name], values)))
-        descriptions[name] = list(found.values())[-1]  # a subtree is at most one layer
-    return Seating(players, descriptions, False)
+    descriptions, groups = {}, layers.group(params)
+    for stack in stacks_of(layers.values(), lambda layer: id(players[layer.name])):
+        first, values = stack.layers[0], groups[stack.name]
+        found = describe(players[stack.name], _shapes(first, as_subtree(first, values)))
+        # A subtree is at most one layer.
+        descriptions |= dict.fromkeys(stack.names, list(found.values())[-1])
+    return Seating(players, {name: descriptions[name] for name in layers}, False)
 
 
 def seat(player: Players, layers: Roster, params: Params) -> Seating:

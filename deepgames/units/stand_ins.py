@@ -32,7 +32,7 @@ def read_weights(
         return params
     layers = roster(params, layout=layout_of(state, layout))
     groups = layers.group(params)
-    for name, own in (item for each in populations for item in each.layers.items()):
+    for name, own in (item for each in populations for item in each.by_layer().items()):
         layer = layers.layer(name)
         for kept in find_states(own, kind)[:1]:
             if sees_a_tree(kept):

@@ -1,4 +1,4 @@
-"""The names under which a state's arrays are stored, in this format and in format 1."""
+"""The names under which a state's arrays are stored, in this format and in older ones."""
 
 import collections
 import re
@@ -10,6 +10,7 @@ from jaxtyping import PyTree
 
 from deepgames.game.state import GameState
 from deepgames.lab.build.weights import weight_names
+from deepgames.units.stacks import Stacked, unstacked
 
 
 def _without_positions(paths: Iterable[str]) -> list[str]:
@@ -83,3 +84,35 @@ def from_format_1(stored: Mapping[str, np.ndarray]) -> dict[str, np.ndarray]:
 
     paths = sorted(arrays.keys() - clocks, key=places)
     return {name: arrays[path] for name, path in zip(_without_positions(paths), paths, strict=True)}
+
+
+def from_format_2(stored: Mapping[str, np.ndarray], like: PyTree) -> dict[str, np.ndarray]:
+    """Until format 3, each layer had arrays of its own where `like` now has one for a stack.
+
+    An array that is missing is left out, for the reader to name.
+    """
+    leaves, structure = jax.tree.flatten(like)
+    names = names_of(like)
+
+    def holds_stacks(node: object) -> bool:
+        return isinstance(node, dict) and any(isinstance(own, Stacked) for own in node.values())
+
+    def by_layer(node: PyTree) -> PyTree:
+        if not holds_stacks(node):
+            return node
+        # A player may keep stacks of its own in its state.
+        return jax.tree.map(by_layer, unstacked(node), is_leaf=holds_stacks)
+
+    # Arrays that take no memory, each filled with its own number, show which came from which.
+    marked = [np.broadcast_to(number, leaf.shape) for number, leaf in enumerate(leaves)]
+    old = jax.tree.map(by_layer, jax.tree.unflatten(structure, marked), is_leaf=holds_stacks)
+    parts = collections.defaultdict[int, list[str]](list)
+    for name, marks in zip(names_of(old), jax.tree.leaves(old), strict=True):
+        if name is not None:
+            parts[marks.flat[0]].append(name)
+    arrays, found = dict(stored), {}
+    for number, own in parts.items():
+        if all(name in arrays for name in own):
+            each = [arrays.pop(name) for name in own]
+            found[str(names[number])] = np.stack(each) if len(each) > 1 else each[0]
+    return arrays | found
