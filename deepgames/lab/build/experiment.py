@@ -24,6 +24,7 @@ from deepgames.lab.config.loading import ConfigLike, load_config
 from deepgames.lab.config.schema import Choice, Config, PlayerChoice
 from deepgames.lab.data.load import load_data
 from deepgames.lab.data.source import Source, source_of
+from deepgames.network.stock.gpt import GPT
 from deepgames.network.stock.transformer import Transformer
 from deepgames.units.layout import by_layer
 from deepgames.units.memory import require_device_memory, size_in_bytes
@@ -127,7 +128,7 @@ class Experiment:
             return setup.adapter.evaluate(*setup.adapter.start(jax.random.key(0), x), x)
 
         ids = self.source.preprocessing.get("vocabulary") or 0
-        if isinstance(setup.model, Transformer) and ids > setup.model.vocabulary:
+        if isinstance(setup.model, Transformer | GPT) and ids > setup.model.vocabulary:
             raise BadInput(
                 f"data.vocabulary: the inputs have {ids:,} ids, but the transformer has one "
                 f"vocabulary, of {setup.model.vocabulary:,}, for inputs and labels. Set it "

@@ -18,7 +18,7 @@ from deepgames import monitors, players
 from deepgames.lab.config import ranges
 from deepgames.lab.config.bad_input import BadInput, blame
 from deepgames.lab.config.plugins import GIVEN, Functions, as_functions, load_plugin
-from deepgames.lab.config.stock_models import resnet, transformer
+from deepgames.lab.config.stock_models import gpt, resnet, transformer
 from deepgames.lab.config.warmup_decay import warmup_decay
 from deepgames.network import errors, gates
 from deepgames.players.nprop_optimiser import nprop_optimiser
@@ -59,7 +59,7 @@ BUILT_INS: dict[str, Functions] = {
     "set": {"l2_ball": L2Ball, "l1_ball": L1Ball, "box": Box, "simplex": Simplex},
     "gate": _exported(gates),
     "monitor": {name: getattr(monitors, name) for name in monitors.RULES},
-    "model": {"transformer": transformer, "resnet": resnet},
+    "model": {"transformer": transformer, "gpt": gpt, "resnet": resnet},
     "error": {n: f for n, f in _exported(errors).items() if not n.startswith("sequence")},
     "map": {},
     "source": {},

@@ -1,7 +1,8 @@
 """The models that a config can name, with their arguments checked."""
 
-from typing import Any
+from jax.typing import DTypeLike
 
+from deepgames.network.stock.gpt import GPT
 from deepgames.network.stock.resnet import ResNet
 from deepgames.network.stock.transformer import Transformer
 from deepgames.units.checks import require_count
@@ -19,7 +20,7 @@ def transformer(
     depth: int = 2,
     heads: int = 4,
     dropout: float = 0.0,
-    dtype: Any = None,
+    dtype: DTypeLike | None = None,
 ) -> Transformer:
     _require_counts(outputs=outputs, width=width, depth=depth, heads=heads)
     if len(input_shape) != 1:
@@ -29,6 +30,28 @@ def transformer(
     return Transformer(outputs, input_shape[0], width, depth, heads, dropout, dtype)
 
 
+def gpt(
+    outputs: int,
+    input_shape: tuple[int, ...],
+    width: int = 768,
+    depth: int = 12,
+    heads: int = 12,
+    remat: bool = False,
+    dtype: DTypeLike | None = None,
+) -> GPT:
+    _require_counts(outputs=outputs, width=width, depth=depth, heads=heads)
+    if len(input_shape) != 1:
+        raise ValueError(f"a gpt takes tokens, but an example has shape {input_shape}.")
+    if width % (2 * heads):
+        raise ValueError(
+            f"width must be a multiple of twice heads, since rotary places turn a head's numbers "
+            f"in pairs, but width is {width} and heads is {heads}."
+        )
+    if not isinstance(remat, bool):
+        raise ValueError(f"remat must be true or false, but got {remat!r}.")
+    return GPT(outputs, width, depth, heads, remat, dtype)
+
+
 def resnet(
     outputs: int,
     input_shape: tuple[int, ...],
@@ -36,7 +59,7 @@ def resnet(
     depth: int = 1,
     stages: int = 2,
     stride: int = 2,
-    dtype: Any = None,
+    dtype: DTypeLike | None = None,
 ) -> ResNet:
     _require_counts(outputs=outputs, width=width, depth=depth, stages=stages, stride=stride)
     if len(input_shape) != 3:

@@ -1,1 +1,1 @@
-"""Two ordinary Flax models that configs can name. They use nothing of deepgames."""
+"""Ordinary Flax models that configs can name. They use nothing of deepgames."""

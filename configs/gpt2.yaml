@@ -1,0 +1,9 @@
+# GPT-2-small's sizes, played by NProp, for an accelerator: give GPT-2's token ids as data.path.
+# deepgames run gpt2 data.path=tokens.bin
+# A round is 524,288 tokens, in 32 parts. The rate is not tuned for this size.
+data: {path: null, format: tokens, dtype: uint16, vocabulary: 50304, context: 1024}
+model: {name: gpt, width: 768, depth: 12, heads: 12, remat: false}
+player:
+  name: nprop_optimiser
+  learning_rate: {name: warmup_decay, peak_value: 0.003, steps: rounds}
+train: {rounds: 5000, batch_size: 512, accumulate: 32, precision: bfloat16, log_every: 125}
