@@ -39,7 +39,7 @@ from deepgames.reading.reading import require_scalar
 from deepgames.reading.trace import Trace
 from deepgames.units.checks import require_count
 from deepgames.units.description import without_descriptions
-from deepgames.units.layout import Overrides, Roster, path_names, roster
+from deepgames.units.layout import Overrides, Roles, Roster, path_names, roster
 from deepgames.units.packing import packed
 from deepgames.units.population import require_fit_for
 from deepgames.units.referee import Sets, start_within
@@ -78,6 +78,7 @@ class Game:
         within: an action set, or a mapping from layers' names to sets. It defaults to each
             player's own.
         layout: overrides how weights divide into units, as for `roster`.
+        roles: overrides layers' roles, as for `read`.
         penalty: a convex function of one unit's vector, or a mapping from layers' names to those.
             It is added to that unit's loss in its waking rounds.
         sown_losses: the collections into which the model sows losses, as a name, a list, or a
@@ -112,6 +113,7 @@ class Game:
         within: Sets = None,
         *,
         layout: Overrides | None = None,
+        roles: Roles | None = None,
         penalty: Penalties = None,
         sown_losses: SownLosses | None = None,
         in_turn: bool = False,
@@ -126,7 +128,7 @@ class Game:
         self.layout, self.penalty, self.in_turn = layout, penalty, in_turn
         self.sown_losses = None if sown_losses is None else weights_by_collection(sown_losses)
         self.train_kwargs, self.eval_kwargs = dict(train_kwargs or {}), dict(eval_kwargs or {})
-        self.track, self.accumulate = tuple(track), accumulate
+        self.track, self.accumulate, self.roles = tuple(track), accumulate, roles
         self.adapter = as_model(model, self.train_kwargs, eval_kwargs, list(self.sown_losses or ()))
 
     @classmethod
@@ -146,8 +148,9 @@ class Game:
             loss: takes the weights, a batch and a random key, and gives a scalar.
             player: as for `Game`.
             within: as for `Game`.
-            **options: `Game`'s `layout`, `penalty`, `in_turn`, `track` and `accumulate`. With the
-                last, a round's loss is the mean of its parts', cut along each array's first axis.
+            **options: `Game`'s `layout`, `roles`, `penalty`, `in_turn`, `track` and `accumulate`.
+                With the last, a round's loss is the mean of its parts', cut along each array's
+                first axis.
 
         >>> game = Game.from_loss(lambda w, x, key: jnp.sum((x @ w - 1) ** 2), optax.sgd(0.5))
         >>> x = jnp.ones((1, 1))
@@ -193,7 +196,8 @@ class Game:
             own for own in (self.player, self.within, self.penalty) if isinstance(own, Mapping)
         ]
         trace = _trace(self, params, carried, x, game_key, None, None)
-        division = divide(trace, params, self.layout, {name for own in mappings for name in own})
+        named = {name for own in mappings for name in own}
+        division = divide(trace, params, self.layout, named, self.roles)
         if guessed := [f"{path}, as {why}" for path, why in division.unread if "inside" in why]:
             warnings.warn(
                 f"Some weights could not be read, so they are divided into units by their names, "

@@ -34,8 +34,8 @@ def _with_every_sample(seen: Seen, hidden: dict[str, LayerEntry]) -> Seen:
     if blind:
         warnings.warn(
             f"NProp cannot see the inputs of {', '.join(map(repr, blind))}, so it does not whiten "
-            f"them. That is so of grouped convolutions, of weights that are picked by an index or "
-            f"merged with others, and of layers that layout= has changed.",
+            f"them. That is so of grouped convolutions, of weights that are merged with others, "
+            f"and of layers that layout= has changed.",
             stacklevel=1,
         )
     return seen._replace(input_sample=seen.input_sample | blind)

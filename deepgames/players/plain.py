@@ -57,17 +57,13 @@ def _require_reading(reading: Read) -> None:
 
 
 def hidden_kernels(reading: Read) -> list[Kernel]:
-    """The matrices of dense layers and convolutions, but for the output layer's.
-
-    That is the last of them, unless an embedding is used again to give the outputs.
-    """
+    """The matrices of the layers whose role is "hidden", from input to output."""
     _require_reading(reading)
     layers = [reading.roster[name] for name in reading.division.order]
-    products = [layer for layer in layers if layer.kind in PRODUCTS]
-    has_tied_table = any(layer.kind == "embedding" and layer.why_awake for layer in layers)
     kernels = [
         Kernel(leaf, tuple(axis for axis in layer.groups if axis in leaf.unit_axes))
-        for layer in (products if has_tied_table else products[:-1])
+        for layer in layers
+        if layer.role == "hidden"
         for leaf in layer.leaves
         if leaf.rows > 1
     ]

@@ -13,6 +13,7 @@ from jax.lax import GatherScatterMode
 from deepgames._xla.products import column_sums
 from deepgames.reading.graph import Node
 from deepgames.reading.layers import Layer, index_source
+from deepgames.reading.operations import PRODUCTS
 from deepgames.reading.running import Arrays
 from deepgames.reading.views import Pick, View
 
@@ -35,11 +36,13 @@ def _picked(pick: Pick, view: View, arrays: Arrays, steps: np.ndarray, units: in
     indices = indices if pick.column is None else indices[..., pick.column]
     if pick.lookup.name == "ragged_dot_general":  # its indices are the sizes of its groups
         indices = jnp.searchsorted(jnp.cumsum(indices), jnp.arange(view.shape[0]), side="right")
+    elif pick.lookup.name == "dot_general":  # they are one-hot, or all zero
+        flags, axis = indices != 0, pick.axes.index(-1)
+        first = jnp.argmax(flags, axis, keepdims=True)
+        indices = jnp.where(flags.any(axis, keepdims=True), first, -1)
     numbers = jnp.asarray(steps)[jnp.clip(indices.astype(jnp.int32), 0, len(steps) - 1)]
-    if (
-        pick.lookup.params.get("mode") == GatherScatterMode.FILL_OR_DROP
-        or "ragged" in pick.lookup.name
-    ):
+    mode = pick.lookup.params.get("mode")
+    if mode == GatherScatterMode.FILL_OR_DROP or pick.lookup.name in PRODUCTS:
         numbers = jnp.where(
             (indices >= 0) & (indices.astype(jnp.int32) < len(steps)), numbers, units
         )
@@ -48,6 +51,14 @@ def _picked(pick: Pick, view: View, arrays: Arrays, steps: np.ndarray, units: in
     numbers = jnp.transpose(numbers, [axis for _, axis in kept] + gone)
     sizes = {place: numbers.shape[at] for at, (place, _) in enumerate(kept)}
     return numbers.reshape([sizes.get(axis, 1) for axis in range(len(view.shape))])
+
+
+def picked_units(layer: Layer, view: View, arrays: Arrays) -> Any:
+    """What all of a view's lookups add to units' numbers."""
+    strides = layer.unit_strides
+    return sum(
+        _picked(pick, view, arrays, pick.table @ strides, layer.units) for pick in view.picks
+    )
 
 
 def _sum_to(values: Array, shape: tuple[int, ...]) -> Array:
@@ -74,8 +85,8 @@ def count_passing(
     """Add `passing`, which has a weight for each of the view's components or 0, by unit."""
     strides = layer.unit_strides
     numbers = np.asarray(unit_numbers(view, strides)) + first_unit(view, strides, turns)
-    for pick in view.picks:
-        numbers += _picked(pick, view, arrays, pick.table @ strides, layer.units)
+    if view.picks:
+        numbers += picked_units(layer, view, arrays)
     numbers = np.asarray(numbers) if isinstance(numbers, np.generic) else numbers
     return _add_by_unit(totals, numbers, _sum_to(passing, jnp.shape(numbers)))
 

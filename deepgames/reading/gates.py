@@ -69,6 +69,28 @@ def _back_along_axes(node: Node, place: int, flags: Array) -> Array:
     return jax.lax.broadcast_in_dim(flags, shape, sorted(origins))
 
 
+def _through_kernel(step: Step, met: set[str], after: Open | None) -> Step | Open:
+    """The way through a fused kernel, in which an operand has `met` those operations.
+
+    `after` is the fate of its results, if they are all open.
+    """
+    node, plain = step.node, ops.ELEMENTWISE | ops.MEMORY | {"broadcast_in_dim", "result"}
+    is_alike = all(value.shape == node.inputs[step.place].shape for value in node.outputs)
+    has_choice = bool(met & ops.CHOOSING) and step.paths is not Paths.ROUTES
+    if "result" in met and met <= plain and is_alike and (has_choice or after is None):
+        return step  # no terms can cancel in its derivative, which so says what passes
+    # A softmax takes away the largest value, which shuts nothing.
+    smooth = (
+        plain
+        | ops.RESHAPING
+        | ops.SUMS
+        | ({"reduce_max", "stop_gradient"} if "exp" in met else set())
+    )
+    if has_choice or not met <= smooth or after is None:
+        return Open("the kernel that follows it cannot be read", step.paths is Paths.ROUTES)
+    return NO_GATE if "result" not in met else after
+
+
 class Gates:
     def __init__(self, graph: Graph, origins: Origins, ends: Collection[Value]) -> None:
         self._origins, self._ends = origins, ends
@@ -142,7 +164,9 @@ class Gates:
 
     def _way(self, node: Node, place: int, paths: Paths) -> Step | Open | None:
         name, origin = node.name, self._origins[node.inputs[place]]
-        onward = Paths.ROUTES if name in ops.PRODUCTS else paths
+        met = ops.met_in_kernel(node, place)
+        is_product = name in ops.PRODUCTS or (met is not None and "result" not in met)
+        onward = Paths.ROUTES if is_product else paths
         fates = [fate for value in node.outputs if (fate := self.fate(value, onward))]
         if name in ops.STEPS or not fates:
             return None
@@ -159,6 +183,10 @@ class Gates:
             return opens[0] if is_open else _ACROSS
         if name == "exp":  # a softmax, after which a choice is of other units too
             return _SMOOTH
+        if met is not None:
+            return _through_kernel(
+                Step(node, place, paths, True), met, opens[0] if is_open else None
+            )
         inner = ops.inner_operations(node)
         known = ops.ELEMENTWISE | ops.MOVING | ops.SUMS | ops.EXTREMES | ops.PRODUCTS | {"sort"}
         if name not in known and inner is None:

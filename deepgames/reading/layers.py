@@ -94,7 +94,8 @@ def _join_biases(
                 for view in uses.views.get(node.inputs[place], ()):
                     shape = leaves[view.leaf].shape
                     by_entry = strides(shape, range(len(shape)))
-                    if math.prod(shape) == layer.units and _numbered_alike(
+                    fits = math.prod(shape) == layer.units and not view.is_bent
+                    if fits and _numbered_alike(
                         units, layer.unit_strides, placed(view, node, place), by_entry
                     ):
                         homes = {paths[leaf].rpartition("/")[0] for leaf in (layer.leaf, view.leaf)}

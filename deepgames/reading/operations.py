@@ -1,10 +1,13 @@
 """Kinds of JAX's operations, and where each takes the axes of its operands."""
 
 import math
+from collections.abc import Collection
 
-from deepgames._xla.jaxprs import called, operations
+from jax.extend import core
+
+from deepgames._xla.jaxprs import Program, called, operations
 from deepgames.reading import graph
-from deepgames.reading.graph import Node
+from deepgames.reading.graph import Node, Value
 
 
 def _names(text: str) -> frozenset[str]:
@@ -33,16 +36,87 @@ EXTREMES = _names("reduce_max reduce_min reduce_window_max reduce_window_min top
 RANKING = _names("argmax argmin top_k approx_top_k sort reduce_max reduce_min")
 PRODUCTS = _names("dot_general conv_general_dilated ragged_dot_general")
 STEPS = _names("stop_gradient sign floor ceil round")  # whose derivative is zero
+MEMORY = _names("get swap masked_load masked_swap addupdate")  # a Pallas kernel's reads and writes
+_FUSED_ATTENTION = "dot_product_attention"  # how the names of cuDNN's operations begin
 
 
-def inner_operations(node: Node) -> set[str] | None:
-    """For a function of one array with its own derivative, such as relu, what it is made of."""
+def inner_operations(node: Node, also: frozenset[str] = frozenset()) -> set[str] | None:
+    """For a function with its own derivative, such as relu, what it is made of.
+
+    It is None unless all of that is elementwise, or is among the operations that are `also` let in.
+    """
     if node.name not in graph.CUSTOM or len(node.outputs) != 1:
         return None
     program = called(node.eqn)
     assert program is not None
     names = set(operations(program)) - {"jit", "broadcast_in_dim", *graph.CUSTOM}
-    return names if names <= ELEMENTWISE | STEPS | {"is_finite"} else None
+    return names if names <= ELEMENTWISE | STEPS | {"is_finite"} | also else None
+
+
+def met_in_kernel(node: Node, place: int) -> set[str] | None:
+    """What an operand goes through in a fused kernel, as far as the first product on each path.
+
+    "result" stands for a path that leaves with no product. It is None if the node is no kernel.
+    """
+    program = called(node.eqn) if node.name in graph.CUSTOM else None
+    if program is None or not any(map(_is_kernel, operations(program))):
+        return None
+    met = set[str]()
+    return met | {"result"} if _spread(program, [place], met) else met
+
+
+def _is_kernel(name: str) -> bool:
+    return name == "pallas_call" or name.startswith(_FUSED_ATTENTION)
+
+
+def _spread(program: Program, places: Collection[int], met: set[str]) -> bool:
+    """Note what the inputs at `places` go into. Say whether they get out, or are stored."""
+    jaxpr = program.jaxpr if isinstance(program, core.ClosedJaxpr) else program
+    reached, is_stored = {id(jaxpr.invars[place]) for place in places}, False
+    for eqn in jaxpr.eqns:
+        name, inners = eqn.primitive.name, list(core.jaxprs_in_params(eqn.params))
+        own = [at for at, var in enumerate(eqn.invars) if id(var) in reached]
+        if not own or name in PRODUCTS or name.startswith(_FUSED_ATTENTION):
+            continue
+        goes_on = not inners
+        for inner in inners:
+            if name == "while" or eqn.params.get("input_output_aliases"):
+                met.add(name)  # its operands are not followed, so it stays unknown
+            elif name == "pallas_call":  # the sizes of a dynamic grid come first
+                skipped = eqn.params["grid_mapping"].num_dynamic_grid_bounds
+                goes_on |= _spread(inner, [at - skipped for at in own], met)
+            else:  # a cond's index comes first
+                skipped = len(eqn.invars) - len(inner.invars)
+                goes_on |= _spread(inner, [at - skipped for at in own if at >= skipped], met)
+        numbers = [var.val for var in eqn.invars if isinstance(var, core.Literal)]
+        if not inners and not (name == "max" and numbers == [-math.inf]):  # as in a softmax
+            met.add(name)
+        if goes_on:
+            # What is stored may be read back from any buffer that the operation was given.
+            buffers = [var for var in eqn.invars if hasattr(var.aval, "inner_aval")]
+            writes = name not in ("get", "masked_load") and bool(buffers)
+            reached.update(map(id, [*eqn.outvars, *(buffers if writes else [])]))
+            is_stored |= writes
+    return is_stored or any(id(var) in reached for var in jaxpr.outvars)
+
+
+def hot_axis(value: Value, is_compared: bool = False) -> int | None:
+    """The axis along which a value is one-hot, if it is: a count along it was compared with ids."""
+    if (node := value.maker) is None:
+        return None
+    if node.name == "iota" and is_compared:
+        return int(node.params["dimension"])
+    passes = node.name in UNCHANGED | RESHAPING | {graph.SHARE, graph.SLICE}
+    if not (passes or node.name in ("eq", "mul") and not is_compared):
+        return None
+    for place, operand in enumerate(node.inputs):
+        if (axis := hot_axis(operand, is_compared or node.name == "eq")) is None:
+            continue
+        ids = node.inputs[1 - place].shape if node.name == "eq" else ()
+        after = axes_after(node, place, axis)
+        if [value.shape[a] for a in after] == [operand.shape[axis]] and (not ids or ids[axis] == 1):
+            return after[0]
+    return None
 
 
 def dot_axes(node: Node, place: int) -> tuple[list[int], list[int], list[int]]:

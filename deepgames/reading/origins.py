@@ -151,6 +151,8 @@ class Origins:
 
     def _keeps_examples(self, node: Node, value: Value, axis: int, after: int) -> bool:
         old, new = value.shape, node.outputs[0].shape
+        if node.name == "sort" and node.params["dimension"] == axis:  # as tokens are, by expert
+            return False
         if node.name != "reshape":
             return after < len(new) and old[axis] == new[after]
         return np.prod(old[:axis]) == np.prod(new[:after]) and new[after] % self.examples == 0

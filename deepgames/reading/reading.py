@@ -13,7 +13,7 @@ from deepgames.reading.observing import observe
 from deepgames.reading.trace import Trace, arrays_in, is_array
 from deepgames.units.alarm import SIGNALS, Seen
 from deepgames.units.checks import unknown
-from deepgames.units.layout import Division, Overrides, roster
+from deepgames.units.layout import Division, Overrides, Roles, roster
 from deepgames.units.player import Rule
 from deepgames.units.seating import signals_asked_for
 from deepgames.units.trees import Params, Updates
@@ -46,14 +46,15 @@ class Reading(Found):
     """What `read` found in a loss. Give it as `layout` to `track_regret`, `per_unit` and the rest.
 
     Attributes:
-        roster: each layer by name, with its number of `units` and their `size`, its `kind`, and in
-            `why_awake` the reason if its units can never sleep. It prints as a table.
+        roster: each layer by name, with its number of `units` and their `size`, its `kind`, its
+            `role`, and in `why_awake` the reason if its units can never sleep. It prints as a
+            table.
         unread: the reason for each leaf, by its path, that could not be read. Those are divided by
             their names, as `roster` does. A unit there is awake when its gradient is not all zero,
             and its share is NaN.
         division: the roster as a value that can be hashed, which is what `layout` uses.
 
-    Its `loss`, `params`, `args`, `has_aux` and `layout` are those of `read`.
+    Its `loss`, `params`, `args`, `has_aux`, `layout` and `roles` are those of `read`.
     """
 
     def __init__(
@@ -63,10 +64,11 @@ class Reading(Found):
         args: tuple[Any, ...],
         has_aux: bool,
         layout: Overrides | None,
+        roles: Roles | None = None,
     ) -> None:
         self._loss, self._has_aux = loss, has_aux
         self._traces: list[tuple[Any, Trace, dict[frozenset[str], Any]]] = []
-        super().__init__(divide(self._traced(params, args)[0], params, layout), params)
+        super().__init__(divide(self._traced(params, args)[0], params, layout, roles=roles), params)
 
     def _forward(self, params: Params, args: tuple[Any, ...]) -> tuple[Array, PyTree]:
         result = self._loss(params, *args)
@@ -136,6 +138,7 @@ def read(
     *args: Any,
     has_aux: bool = False,
     layout: Overrides | None = None,
+    roles: Roles | None = None,
 ) -> Reading:
     """Trace a loss once, and find its units and the gates that put them to sleep.
 
@@ -149,6 +152,8 @@ def read(
         *args: the loss's other arguments, such as a batch and a random key.
         has_aux: whether the loss gives a pair, of the scalar and anything else.
         layout: overrides what is found, as it does for `roster`.
+        roles: {a layer's name or kind: "hidden", "output", "embedding" or "other"}, to override
+            the roles that are found. NProp, Muon and SOAP give their rule to hidden layers only.
 
     Returns:
         A `Reading`.
@@ -163,4 +168,4 @@ def read(
     >>> seen.awake["w"].tolist()
     [True, False, True]
     """
-    return Reading(loss, params, args, has_aux, layout)
+    return Reading(loss, params, args, has_aux, layout, roles)

@@ -15,9 +15,10 @@ import numpy as np
 from jax import Array
 
 from deepgames.reading import operations as ops
-from deepgames.reading.counting import first_unit
+from deepgames.reading.counting import first_unit, picked_units, unit_numbers
 from deepgames.reading.graph import Node
 from deepgames.reading.layers import Layer, strides
+from deepgames.reading.running import Arrays
 from deepgames.reading.uses import Use
 from deepgames.units.sums import wide
 
@@ -88,15 +89,22 @@ class Signals:
 
     @staticmethod
     def of(layer: Layer, use: Use) -> "Signals | None":
-        """None where the layer's gradient is not simply its inputs times its δ."""
+        """None unless each group of the layer's units has one vector of inputs a component."""
         node, weights, result = use.node, use.weights, use.result
-        if use.kind not in ("dense", "convolution") or not weights.is_exact or result.picks:
+        if use.kind not in ("dense", "convolution"):
             return None
         rank = len(result.tables)
-        if use.kind == "dense":
+        groups: list[int]
+        if node.name == "ragged_dot_general":
+            groups, units, summed = [], [1], [1]
+        elif use.kind == "dense":
             batch, free, summed = ops.dot_axes(node, use.place)
             groups = list(range(len(batch)))
             units = [ops.axes_after(node, use.place, axis)[0] for axis in free]
+            if result.picks:  # any component may be any expert's
+                groups, units = [], [axis for axis in units if result.leaf_axes([axis])]
+        elif result.picks:
+            return None
         elif node.params["feature_group_count"] == node.params["batch_group_count"] == 1:
             numbers = node.params["dimension_numbers"]
             groups, units, summed = [], [numbers.out_spec[1]], list(numbers.rhs_spec[1:])
@@ -109,6 +117,10 @@ class Signals:
         along = [table @ layer.unit_strides for table in result.tables]
         columns = _flat([along[axis] for axis in units])
         starts = _flat([along[axis] for axis in groups]) + result.base @ layer.unit_strides
+        if result.picks:
+            others = [np.unique(along[axis]) for axis in range(rank) if axis not in units]
+            picked = [pick.table @ layer.unit_strides for pick in result.picks]
+            starts = np.unique(_flat([starts, *others, *picked]))
         starts, size = starts + columns.min(), len(columns)
         offsets = np.concatenate(
             [starts, *(table @ layer.unit_strides for _, table in result.turns)]
@@ -120,7 +132,9 @@ class Signals:
             and all(weights.shape[axis] == node.inputs[use.place].shape[axis] for axis in summed)
         )
         axes = groups, [axis for axis in range(rank) if axis not in groups + units], units
-        found = Signals(layer, use, axes, np.argsort(rows), np.argsort(columns), starts // size)
+        found = (Routed if result.picks else Signals)(
+            layer, use, axes, np.argsort(rows), np.argsort(columns), starts // size
+        )
         return found if is_regular else None
 
     def group_numbers(self, turns: Mapping[Node, Any]) -> Any:
@@ -162,12 +176,57 @@ class Signals:
             values = (
                 _patches(node, operand) if chosen is None else _some_patches(node, operand, chosen)
             )
-        values = values.reshape(len(self.groups), -1, len(self.rows)).astype(wide(values.dtype))
-        values = _reordered(values, self.rows)
+        return self._as_weights_are(values.reshape(len(self.groups), -1, len(self.rows)))
+
+    def _as_weights_are(self, values: Array) -> Array:
+        values = _reordered(values.astype(wide(values.dtype)), self.rows)
         if self.layer.bias is None:
             return values
         ones = float(self.use.biased is not None)
         return jnp.pad(values, [(0, 0), (0, 0), (0, 1)], constant_values=ones)
+
+
+class Routed(Signals):
+    """Those of experts, whose weights are gathered or are those of a `ragged_dot`.
+
+    Every expert has every component, with an input of zero wherever it was not chosen.
+    """
+
+    def _per_component(self, values: Array | np.ndarray) -> Array:
+        """Values that broadcast to the use's result, at each component's first unit."""
+        shape, units = self.use.result.shape, self.output_axes[2]
+        first = tuple(0 if axis in units else slice(None) for axis in range(len(shape)))
+        return jnp.broadcast_to(values, shape)[first].ravel()
+
+    def routes(self, arrays: Arrays, real: Array) -> tuple[Array, Array]:
+        """Flags [groups, components] for each expert's own, and flags for all but padding."""
+        view = self.use.result
+        units = unit_numbers(view, self.layer.unit_strides) + picked_units(self.layer, view, arrays)
+        counts = self._per_component(jnp.broadcast_to(real, self.use.output.shape)[view.window]) > 0
+        return counts & (
+            self._per_component(units) // len(self.columns) == self.groups[:, None]
+        ), counts
+
+    def routed_inputs(self, operand: Array, routes: Array, most: int | None = None) -> Array:
+        """[groups, components, d]; or a sample, spread over each expert's own, and then zeros."""
+        node, shape = self.use.node, self.use.output.shape
+        kept, summed = [0], [1]
+        if node.name == "dot_general":
+            batch, free, summed = ops.dot_axes(node, 1 - self.use.place)
+            kept = batch + free
+        after = [ops.axes_after(node, 1 - self.use.place, axis)[0] for axis in kept]
+        sizes = [size if axis in after else 1 for axis, size in enumerate(shape)]
+        rows = self._per_component(np.arange(math.prod(sizes)).reshape(sizes))[None]
+        if most is not None:
+            count = min(most // np.bincount(self.every_group_number()).max(), rows.size)
+            so_far = jnp.cumsum(routes, axis=1)
+            own, runs = so_far[:, -1:], np.arange(max(count, 1))
+            places = (runs + runs * _GOLDEN % 1) * own / len(runs)
+            ranks = jnp.where(own > len(runs), jnp.minimum(places.astype(int), own - 1), runs)
+            chosen = jax.vmap(jnp.searchsorted)(so_far, ranks + 1)
+            rows, routes = rows[0].at[chosen].get(mode="clip"), ranks < own
+        values = jnp.transpose(operand, kept + summed).reshape(-1, len(self.rows))
+        return jnp.where(routes[..., None], self._as_weights_are(values[rows]), 0)
 
 
 def signals_of(layer: Layer) -> list[Signals]:

@@ -57,10 +57,10 @@ class Trace:
         program, self.shapes = jax.make_jaxpr(of_arrays, return_shape=True)(params, arrays_in(data))
         self.graph = graph = Graph(program)
         leaves, given = graph.top.inputs[: len(self.paths)], graph.top.inputs[len(self.paths) :]
-        ends = set(graph.top.outputs[: len(jax.tree.leaves(self.shapes[0]))])
+        self.ends = set(graph.top.outputs[: len(jax.tree.leaves(self.shapes[0]))])
         self.origins = Origins(graph, set(leaves), given if is_batch else [])
-        self.gates = Gates(graph, self.origins, ends)
-        uses = Uses(graph, leaves, self.origins, self.gates)
+        self.gates = Gates(graph, self.origins, self.ends)
+        self.uses = uses = Uses(graph, leaves, self.origins, self.gates)
         self.layers, self.unread = find_layers(leaves, self.paths, uses, self.origins, self.gates)
 
     def results(self, outputs: list[Any]) -> tuple[PyTree, PyTree]:

@@ -2,13 +2,14 @@
 
 import collections
 import dataclasses
+import math
 from collections.abc import Sequence
 
 from deepgames.reading import graph as crossings
 from deepgames.reading import operations as ops
 from deepgames.reading.gates import Gates
 from deepgames.reading.graph import Graph, Node, Value
-from deepgames.reading.origins import CHOICES, Origin, Origins
+from deepgames.reading.origins import SOURCES, Origin, Origins
 from deepgames.reading.views import Pick, View, moved, placed, varying
 
 _HIDING = {
@@ -18,6 +19,7 @@ _HIDING = {
     "pallas_call": "a Pallas kernel",
     "custom_linear_solve": "a linear solve",
 } | dict.fromkeys(crossings.CUSTOM, "a function with a custom derivative")
+_STATISTICS = frozenset(["reduce_sum", "reduce_max", "reduce_min"])
 
 
 @dataclasses.dataclass(eq=False)
@@ -41,6 +43,11 @@ class Use:
         """Whether its units were summed in a product with other weights, as A's are in A @ B."""
         return bool(self.weights.summed - self.summed)
 
+    def is_picked_in_turn(self, origins: Origins) -> bool:
+        """Whether a loop's counter picks its weights, which is no choice among them."""
+        found = [origins[pick.indices] for pick in self.result.picks]
+        return self.kind != "embedding" and bool(found) and not any(o & SOURCES for o in found)
+
 
 class Uses:
     """Each leaf's uses, and what else it goes into that was not understood."""
@@ -52,12 +59,35 @@ class Uses:
         self.views: dict[Value, list[View]] = collections.defaultdict(list)
         self.of: dict[int, list[Use]] = {leaf: [] for leaf in range(len(leaves))}
         self.lost: dict[int, str] = {}
+        self.hiding: set[Node] = set()  # those that a matrix is lost in
+        self._bends: set[Use] = set()  # which are uses only if no product or lookup follows
         for leaf, value in enumerate(leaves):
             self.views[value] = [View.of(leaf, value.shape)] * (value.is_real and value.size > 0)
         for node in filter(gates.carries_a_gradient, graph.order):
             for place, value in enumerate(node.inputs):
                 for view in self.views.get(value, ()):
                     self._follow(view, node, place)
+        self.of = {leaf: self._settled(found) for leaf, found in self.of.items()}
+
+    def _settled(self, found: list[Use]) -> list[Use]:
+        """A leaf's uses, once it is known which of them only prepare it for a product."""
+        if any(use.weights.is_bent and use.kind != "elementwise" for use in found):
+            found = [use for use in found if use not in self._bends]
+        else:
+            found = [use for use in found if not use.weights.is_bent]
+        changed = [u for u in found if u.kind != "elementwise" and not u.weights.is_exact]
+        before = _ancestors([use.node.inputs[use.place] for use in changed])
+        for use in found:
+            if use.kind == "dense" and use.output in before:  # as in a spectral norm
+                use.kind = "elementwise"
+        return found
+
+    def _go_on(self, view: View, node: Node, place: int) -> None:
+        """Two ways from a leaf may meet again, as in w * sigmoid(w), and are then one."""
+        after, known = placed(view, node, place).but(is_exact=False), self.views[node.outputs[0]]
+        same = [other for other in known if after.coincides(other)]
+        known[:] = [other for other in known if other not in same]
+        known.append(after.but(is_bent=any(own.is_bent for own in [after, *same])))
 
     def _follow(self, view: View, node: Node, place: int) -> None:
         name = node.name
@@ -67,7 +97,9 @@ class Uses:
             if (after := onward[0][1]).picks and not view.picks:
                 looked_up = {axis for pick in after.picks for axis in varying(pick.table)}
                 within = (
-                    after.leaf_axes(range(len(after.tables))) - looked_up - _batched(view, node)
+                    after.leaf_axes(range(len(after.tables)))
+                    - looked_up
+                    - view.leaf_axes(_batching_axes(node))
                 )
                 self.of[view.leaf].append(Use("embedding", node, place, view, after, within))
         elif name == "select_n" and view.picks:  # a lookup that fills in for a bad index
@@ -75,39 +107,67 @@ class Uses:
         elif name in ops.PRODUCTS and place < 2 and self._is_the_weight(view, node, place):
             self._multiply(view, node, place)
         elif name in ops.ARITHMETIC and self._is_still_a_weight(view, node, place):
-            self.views[node.outputs[0]].append(placed(view, node, place).but(is_exact=False))
-        elif name in _HIDING and not view.picks:
+            self._go_on(view, node, place)
+        elif _bends(node, place) and self._is_still_a_weight(view, node, place):
+            self._go_on(view.but(is_bent=True), node, place)
+            use = self._use_elementwise(view, node, place)
+            if name in ops.ELEMENTWISE or ops.inner_operations(node) is not None:
+                self._bends.add(use)  # but statistics would take a gradient to sleepers
+        elif name in _HIDING and not view.picks and (view.is_matrix or not view.is_bent):
             self.lost.setdefault(view.leaf, f"it is used inside {_HIDING[name]}")
+            self.hiding.update([node] if view.is_matrix else [])
         else:
-            fits = name in ops.ELEMENTWISE or name == "dot_general"
-            result = placed(view, node, place) if fits else view
-            self.of[view.leaf].append(Use("elementwise", node, place, view, result, frozenset()))
+            self._use_elementwise(view, node, place)
+
+    def _use_elementwise(self, view: View, node: Node, place: int) -> Use:
+        fits = node.name in ops.ELEMENTWISE or node.name == "dot_general"
+        result = placed(view, node, place) if fits else view
+        self.of[view.leaf].append(use := Use("elementwise", node, place, view, result, frozenset()))
+        return use
 
     def _is_the_weight(self, view: View, node: Node, place: int) -> bool:
         """Rows that were looked up, or that data were added to, are the input to a product."""
         if view.picks:
-            return len(view.leaf_axes(range(len(view.tables)))) > 1
+            return view.is_matrix
         own, other = (self._origins[node.inputs[at]] for at in (place, 1 - place))
         return Origin.DATA not in own or Origin.DATA in other
 
     def _is_still_a_weight(self, view: View, node: Node, place: int) -> bool:
         """As it is once it has been scaled or masked, or once frozen weights are added to it."""
-        if view.shape != node.inputs[place].shape or view.picks:
+        is_expert = view.is_matrix and not any(_batching_axes(pick.lookup) for pick in view.picks)
+        if view.shape != node.inputs[place].shape or (view.picks and not is_expert):
             return False
-        if len(node.inputs) == 1:
-            return True
-        other = node.inputs[1 - place]
+        others = [other for at, other in enumerate(node.inputs) if at != place]
+        return all(self._leaves_it_a_weight(other, view, node) for other in others)
+
+    def _leaves_it_a_weight(self, other: Value, view: View, node: Node) -> bool:
         origin = self._origins[other]
         if Origin.DATA not in origin or other.size == 1 and Origin.WEIGHTS not in origin:
             return True
-        is_matrix = len(view.leaf_axes(range(len(view.tables))) | view.summed) > 1
-        if is_matrix and other.size == 1:  # such as its spectral norm
+        if not view.is_matrix:
+            return False
+        if other.size == 1 or self.views.get(other):  # such as its spectral norm, or a factor
             return True
-        is_mask = Origin.WEIGHTS not in origin and (node.name == "mul" or other.shape == view.shape)
-        return is_matrix and (is_mask or bool(self.views.get(other)) or _masks(node, origin))
+        if Origin.WEIGHTS not in origin:  # a mask, or frozen weights
+            return node.name == "mul" or other.shape == view.shape
+        # It is made from masked weights, as their norm is, and not from what they compute.
+        made_of = _ancestors([other], ops.PRODUCTS)
+        return not view.picks and self._leaves[view.leaf] in made_of and Origin.SCORED not in origin
+
+    def _look_up(self, view: View, node: Node, place: int, axis: int) -> None:
+        """A product with one-hot rows is a lookup."""
+        flags, table = node.inputs[1 - place], view.tables[axis]
+        after = (ops.axes_after(node, 1 - place, a) for a in range(len(flags.shape)))
+        pick = Pick(node, flags, None, table - table[0], tuple(a[0] if a else -1 for a in after))
+        rows = placed(view, node, place).but(picks=(pick,))
+        within = rows.leaf_axes(range(len(rows.tables)))
+        self.of[view.leaf].append(Use("embedding", node, place, view, rows, within))
 
     def _multiply(self, view: View, node: Node, place: int) -> None:
         shape, kind = node.outputs[0].shape, "dense"
+        if _is_a_lookup(view, node, place):
+            self._look_up(view, node, place, ops.dot_axes(node, place)[2][0])
+            return
         if node.name == "dot_general":
             summed, result = ops.dot_axes(node, place)[2], placed(view, node, place)
         elif node.name == "conv_general_dilated" and place == 1:
@@ -122,9 +182,11 @@ class Uses:
             self.lost.setdefault(view.leaf, f"it is not the kernel of its {node.name}")
             return
         inputs = view.leaf_axes(summed)
+        is_repeated = not view.summed and math.prod(view.shape[axis] for axis in summed) > 1
+        is_gain = not inputs and (is_repeated or len(self._leaves[view.leaf].shape) < 2)
         if inputs & result.leaf_axes(range(len(shape))):
             self.lost.setdefault(view.leaf, "its units do not lie along whole axes of it")
-        elif not view.is_exact and not inputs and len(self._leaves[view.leaf].shape) < 2:
+        elif is_gain and not view.is_exact:
             gain = Use("elementwise", node, place, view, result, frozenset())  # on other weights
             self.of[view.leaf].append(gain)
         elif self._is_between_weights(node):  # as the factors of a low-rank matrix are
@@ -150,11 +212,32 @@ class Uses:
         return False
 
 
-def _masks(node: Node, origin: Origin) -> bool:
-    """Whether it multiplies by random flags, as DropConnect does."""
-    return node.name == "mul" and bool(origin & CHOICES) and Origin.WEIGHTS not in origin
+def _bends(node: Node, place: int) -> bool:
+    """Whether each number of an operand is changed where it stands, as by tanh or a quantiser."""
+    is_own = ops.inner_operations(node, _STATISTICS) is not None
+    return (
+        node.name in ops.ELEMENTWISE or is_own and node.inputs[place].shape == node.outputs[0].shape
+    )
 
 
-def _batched(view: View, node: Node) -> frozenset[int]:
+def _is_a_lookup(view: View, node: Node, place: int) -> bool:
+    if node.name != "dot_general" or view.picks or view.summed:
+        return False
+    batch, free, summed = ops.dot_axes(node, place)
+    is_table = not batch and len(free) <= 1 and bool(view.leaf_axes(summed))
+    return is_table and [ops.hot_axis(node.inputs[1 - place])] == ops.dot_axes(node, 1 - place)[2]
+
+
+def _ancestors(values: list[Value], stops: frozenset[str] = frozenset()) -> set[Value]:
+    """All that the values are made from, back to the operations that are `stops`."""
+    found, waiting = set[Value](), list(values)
+    while waiting:
+        if (maker := waiting.pop().maker) and maker.name not in stops:
+            waiting += set(maker.inputs) - found
+            found.update(maker.inputs)
+    return found
+
+
+def _batching_axes(node: Node) -> tuple[int, ...]:
     numbers = node.params.get("dimension_numbers")
-    return view.leaf_axes(numbers.operand_batching_dims if numbers else ())
+    return tuple(numbers.operand_batching_dims) if numbers else ()

@@ -35,6 +35,7 @@ class View:
     picks: tuple[Pick, ...] = ()
     summed: frozenset[int] = frozenset()  # the leaf's axes that a product with a weight has summed
     is_exact: bool = True  # no arithmetic has been done on it
+    is_bent: bool = False  # it has been through a function other than arithmetic, such as tanh
 
     @staticmethod
     def of(leaf: int, shape: tuple[int, ...]) -> "View":
@@ -49,6 +50,20 @@ class View:
     @property
     def window(self) -> tuple[slice, ...]:
         return tuple(slice(at, at + n) for at, n in zip(self.corner, self.shape, strict=True))
+
+    @property
+    def is_matrix(self) -> bool:
+        return len(self.leaf_axes(range(len(self.tables))) | self.summed) > 1
+
+    def coincides(self, other: "View") -> bool:
+        """Whether the same weights stand at the same places in both."""
+
+        def places(view: View) -> list[object]:
+            loops = [scan for scan, _ in view.turns] + [pick.lookup for pick in view.picks]
+            tables = [table.tobytes() for table in (view.base, *view.tables)]
+            return [view.leaf, view.corner, view.summed, loops, tables]
+
+        return places(self) == places(other)
 
     def but(self, **changed: object) -> "View":
         return dataclasses.replace(self, **changed)  # type: ignore[arg-type]

@@ -14,9 +14,8 @@ from deepgames.reading.counting import count_components, count_passing
 from deepgames.reading.gates import Fate, Open, Paths
 from deepgames.reading.graph import Node, Value
 from deepgames.reading.layers import Layer
-from deepgames.reading.origins import SOURCES
 from deepgames.reading.running import Arrays, Notes, Runner
-from deepgames.reading.signals import SAMPLE_ROWS, Signals, by_group, signals_of
+from deepgames.reading.signals import SAMPLE_ROWS, Routed, Signals, by_group, signals_of
 from deepgames.reading.trace import Trace
 from deepgames.reading.uses import Use
 from deepgames.units.sums import wide
@@ -61,7 +60,8 @@ class Watcher(Runner):
                     watched |= trace.gates.watched(self._counted_at(use), paths)
             for number, own in enumerate(self._signals[leaf]):
                 self._scans[key := f"{leaf}.{number}"] = set(own.use.node.scans)
-                self._taps.setdefault(own.use.node, []).append((key, own))
+                if not isinstance(own, Routed):
+                    self._taps.setdefault(own.use.node, []).append((key, own))
                 watched.add(own.use.node.inputs[1 - own.use.place])
         self.watched = frozenset(watched)
 
@@ -146,6 +146,9 @@ class Watcher(Runner):
             for number, own in enumerate(self._signals[leaf]):
                 if own.use.node.scans != scans:
                     continue
+                if isinstance(own, Routed):
+                    self._note_routed(own, f"{leaf}.{number}", Notes(sums, kept, {}), arrays, turns)
+                    continue
                 operand = jax.lax.stop_gradient(arrays[own.use.node.inputs[1 - own.use.place]])
                 weights = jnp.broadcast_to(self._weights(own.use.output), own.use.output.shape)
                 weights, groups = own.by_component(weights)[..., :1], own.group_numbers(turns)
@@ -162,6 +165,21 @@ class Watcher(Runner):
                 if "inputs" in self.needs:
                     kept[f"inputs {leaf}.{number}"] = inputs
         return Notes(sums, kept, notes.probes)
+
+    def _note_routed(
+        self, own: Routed, key: str, notes: Notes, arrays: Arrays, turns: Mapping[Node, Array]
+    ) -> None:
+        leaf, use, groups = own.layer.leaf, own.use, own.group_numbers(turns)
+        operand = jax.lax.stop_gradient(arrays[use.node.inputs[1 - use.place]])
+        routes, counts = own.routes(arrays, self._weights(use.output))
+        if "input_sample" in self.needs:
+            most = SAMPLE_ROWS // len(self._signals[leaf])
+            notes.kept[f"input_sample {key}"] = own.routed_inputs(operand, routes, most)
+        if "input_moments" in self.needs:
+            moments = _second_moments(own.routed_inputs(operand, routes))
+            rows = routes.sum(axis=1) if use.is_picked_in_turn(self.trace.origins) else counts.sum()
+            for name, more in [(f"input_moments {leaf}", moments), (f"rows {leaf}", rows)]:
+                notes.sums[name] = notes.sums[name].at[groups].add(more.astype(moments.dtype))
 
     def _count(
         self,
@@ -194,15 +212,10 @@ class Watcher(Runner):
             sums[key] = counted(key, passes(Paths.ALL))
         if (key := f"passing {layer.leaf}") in sums and use in layer.counted:
             sums[key], key = counted(key, passes(Paths.DIRECT)), f"components {layer.leaf}"
-            if self._is_picked_in_turn(use):
+            if use.is_picked_in_turn(self.trace.origins):
                 sums[key] = counted(key, True)
             else:
                 sums[key] = count_components(sums[key], layer, view, jnp.mean(weights), turns)
-
-    def _is_picked_in_turn(self, use: Use) -> bool:
-        """Whether a loop's counter picks its weights, which is no choice among them."""
-        origins = [self.trace.origins[pick.indices] for pick in use.result.picks]
-        return use.kind != "embedding" and bool(origins) and not any(o & SOURCES for o in origins)
 
     def _is_known(self, use: Use) -> bool:
         if use.kind == "embedding" or use.is_merged:
@@ -228,7 +241,9 @@ class Watcher(Runner):
     def signals(self, layer: Layer, notes: Notes, slopes: dict[str, Array]) -> dict[str, Array]:
         """What was asked for, of what the layer has. `slopes` are the gradients in the probes."""
         leaf, own, found = layer.leaf, self._signals[layer.leaf], dict[str, Any]()
-        is_whole = own and not layer.is_tied  # or inputs times δ would not be its gradient
+        has_deltas = own and not any(isinstance(each, Routed) for each in own)
+        is_exact = all(each.use.weights.is_exact for each in own)
+        is_whole = has_deltas and is_exact and not layer.is_tied  # inputs times δ is its gradient
         for name, is_known in [("inputs", is_whole), ("input_sample", own)]:
             if is_known and name in self.needs:
                 parts = [notes.kept[f"{name} {leaf}.{n}"] for n in range(len(own))]
@@ -241,8 +256,8 @@ class Watcher(Runner):
             found["deltas"] = by_group(
                 own, [jax.vmap(s.by_component)(p) for s, p in zip(own, parts, strict=True)]
             )
-        for name in ("input_moments", "delta_moments"):
-            if own and name in self.needs:
+        for name, is_known in [("input_moments", own), ("delta_moments", has_deltas)]:
+            if is_known and name in self.needs:
                 rows = jnp.maximum(notes.sums[f"rows {leaf}"], 1)[:, None, None]
                 found[name] = (notes.sums | slopes)[f"{name} {leaf}"] / rows
         return {name: v[0] if len(v) == 1 else v for name, v in found.items() if v is not None}

@@ -169,7 +169,8 @@ def write_ledger_report(
             raise ValueError("With game=, the states must be that game's, and not optax states.")
         table = jax.device_get(of_game(state)) if of_game else _bare_standings(state, rounds)
         layout = layout_of(state, layout)
-        order = getattr(getattr(layout, "division", None), "order", ())
+        division = getattr(layout, "division", None)
+        order = division.order if division else ()
         ordered = {name: table[name] for name in (*order, *table) if name in table}
         history.append(Snapshot.of(count if rounds is None else rounds, ordered))
     if state is None:
@@ -183,6 +184,10 @@ def write_ledger_report(
         has_rounds,
         without_weights="To see its weights, pass params= to write_ledger_report.",
     )
+    if division is not None:
+        depths = {name: np.full(count, np.nan) for name, count in now.layers.items()}
+        depths |= {own.name: own.depths for own in division.layers if own.name in depths}
+        now.figures["depth"] = np.concatenate(list(depths.values()))
     if game is None:
         units.without_bound = "A ledger does not hold its player's bound, if there is one."
     else:

@@ -20,6 +20,7 @@ LOSSES = {
 FROM_UNITS_CSV = (
     *OVER_TIME,
     *("relative_regret", "wake_rate", "awake_share", "weights", "zero_weights", "norm", "dead"),
+    "depth",
 )
 
 

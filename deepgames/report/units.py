@@ -14,7 +14,7 @@ OVER_TIME = ("waking_rounds", "regret", "no_regret_rate", "bound", "bounded_regr
 
 @dataclasses.dataclass
 class Units:
-    now: Snapshot  # besides the standings, it may hold "dead", "gap_lower" and "gap_upper"
+    now: Snapshot  # besides the standings, it may hold "dead", "depth" and the gap's two ends
     history: Sequence[Snapshot]  # each has those of `OVER_TIME` that `now` has
     as_of: str
     has_rounds: bool = True  # otherwise each `at` only counts the saved states

@@ -23,7 +23,8 @@ class Seen(NamedTuple):
     A component is a unit at one example and position. δ is the loss's slope in a component's value
     before its gate. Where a layer's units fall into groups that have inputs of their own, as
     stacked layers and experts do, the last five fields have a first axis for the groups. A layer
-    that has no such thing, as an embedding has no inputs, is left out of them.
+    that has no such thing, as an embedding has no inputs, is left out of them. An expert has only
+    `input_moments` and `input_sample`, in which an input that was not routed to it is zero.
 
     Attributes:
         awake: a flag for each unit. It is False only if every path from the unit is shut.

@@ -4,7 +4,7 @@ import dataclasses
 import itertools
 import math
 from collections.abc import Collection, Iterator, Mapping, Sequence
-from typing import Any, Protocol, TypeAlias
+from typing import Any, Literal, Protocol, TypeAlias
 
 import jax
 import jax.numpy as jnp
@@ -25,6 +25,8 @@ Matrix = Float[Array, "d units"]
 EVERY_OTHER_LAYER = "*"
 NORMALISATION = "normalisation"
 KINDS = ("dense", "convolution", "embedding", NORMALISATION, "elementwise", "unread")
+Role: TypeAlias = Literal["hidden", "output", "embedding", "other"]
+Roles: TypeAlias = Mapping[str, Role]  # by layers' names or kinds
 
 
 @dataclasses.dataclass(frozen=True)
@@ -67,6 +69,8 @@ class LayerEntry:
     kind: str | None = None  # one of `KINDS`, if it was read from a computation
     why_awake: str | None = None  # if it is known that its units can never sleep
     groups: tuple[int, ...] = ()  # its kernel's axes that count stacked layers, or experts
+    role: Role | None = None  # its place in the model, if it was read from a computation
+    depth_axes: tuple[int, ...] = ()  # its kernel's axes that a loop over layers runs along
 
     @property
     def units(self) -> int:
@@ -75,6 +79,16 @@ class LayerEntry:
     @property
     def size(self) -> int:
         return sum(leaf.rows for leaf in self.leaves)
+
+    @property
+    def depths(self) -> np.ndarray:
+        """Each unit's layer in a scanned stack, counted from 0; or NaN if it has no one layer."""
+        shape, axes = self.leaves[0].shape, self.leaves[0].unit_axes
+        if not self.depth_axes or not set(self.depth_axes) <= set(axes):
+            return np.full(self.units, np.nan)
+        sizes = [shape[axis] if axis in self.depth_axes else 1 for axis in axes]
+        numbers = np.arange(math.prod(sizes), dtype=float).reshape(sizes)
+        return np.broadcast_to(numbers, [shape[axis] for axis in axes]).ravel()
 
     def to_matrix(self, values: Sequence[Array]) -> Matrix:
         pairs = zip(self.leaves, values, strict=True)
@@ -153,13 +167,17 @@ class Roster(Mapping[str, LayerEntry]):
         )
 
     def _table(self) -> str:
-        rows = [("layer", "kind", "units", "size", "can its units sleep?")]
+        rows = [("layer", "kind", "role", "units", "size", "can its units sleep?")]
         for name, own in self.items():
             sleep = f"no: {own.why_awake}" if own.why_awake else "yes"
             sleep = "only when a gradient is all zero" if own.kind == "unread" else sleep
-            rows.append((name or "(root)", str(own.kind), str(own.units), str(own.size), sleep))
-        a, b, c, d, _ = (max(map(len, column)) for column in zip(*rows, strict=True))
-        return "\n".join(f"{r[0]:{a}}  {r[1]:{b}}  {r[2]:>{c}}  {r[3]:>{d}}  {r[4]}" for r in rows)
+            units, size = str(own.units), str(own.size)
+            rows.append((name or "(root)", str(own.kind), str(own.role), units, size, sleep))
+        a, b, c, d, e, _ = (max(map(len, column)) for column in zip(*rows, strict=True))
+        return "\n".join(
+            f"{name:{a}}  {kind:{b}}  {role:{c}}  {units:>{d}}  {size:>{e}}  {sleep}"
+            for name, kind, role, units, size, sleep in rows
+        )
 
     def layer(self, name: str) -> LayerEntry:
         return self[_owner(name, self, "")]
@@ -328,7 +346,9 @@ def joined(entries: dict[str, LayerEntry], joins: Mapping[str, Any]) -> dict[str
         )
         renamed = tuple(dataclasses.replace(leaf, role=leaf.path) for leaf in leaves)
         why_awake = next((part.why_awake for part in parts if part.why_awake), None)
-        entries[name] = LayerEntry(name, renamed, parts[0].kind, why_awake, parts[0].groups)
+        entries[name] = dataclasses.replace(
+            parts[0], name=name, leaves=renamed, why_awake=why_awake
+        )
     return entries
 
 

@@ -112,7 +112,7 @@ def test_inputs_times_deltas_are_the_gradient(model):
 def test_weights_that_are_looked_up_have_no_inputs(name, layer):
     seen = examined(name).seen
     assert layer not in seen.inputs
-    assert layer not in seen.input_moments
+    assert (layer in seen.input_moments) == (name == "gathered_experts")
 
 
 def test_a_tied_table_has_the_moments_of_its_product_alone():

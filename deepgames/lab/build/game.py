@@ -94,6 +94,7 @@ def build_game(config: Config, setup: Setup, catalogue: Catalogue, rounds: int) 
             players if first is None else first,
             sets,
             layout=layout,
+            roles={name: own.role for name, own in (config.layers or {}).items() if own.role},
             penalty=penalties if any(penalties.values()) else None,
             sown_losses=config.sown_losses,
             in_turn=config.train.in_turn,

@@ -1,6 +1,7 @@
 """A certificate in plain sentences. Each names its loss, and what a player is compared with."""
 
 import decimal
+from collections.abc import Mapping
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -8,6 +9,7 @@ import numpy as np
 from deepgames.analysis.bracket import PROVED
 from deepgames.lab.build.experiment import Experiment
 from deepgames.lab.build.task import TOKENS
+from deepgames.units.layout import LayerEntry
 from deepgames.units.sets import BUILT_IN, ActionSet, Box, L1Ball, L2Ball
 
 SHOWN = 3
@@ -44,6 +46,7 @@ class Terms(NamedTuple):
     error: str
     penalised: bool
     single_players: frozenset[str]  # layers that play as one
+    layers: Mapping[str, LayerEntry] = {}
 
     @staticmethod
     def of(experiment: Experiment) -> "Terms":
@@ -55,10 +58,14 @@ class Terms(NamedTuple):
             and experiment.config.data.scale is not False
         ):
             error += " of the standardised target"
-        return Terms(error, game.penalty is not None, frozenset(game.layout or ()))
+        layers = game.roster(experiment.shapes)
+        return Terms(error, game.penalty is not None, frozenset(game.layout or ()), layers)
 
     def who(self, layer: str, unit: int) -> str:
-        return f"{layer} as one player" if layer in self.single_players else f"{layer} unit {unit}"
+        if layer in self.single_players:
+            return f"{layer} as one player"
+        depth = self.layers[layer].depths[unit] if layer in self.layers else np.nan
+        return f"{layer} unit {unit}" + ("" if np.isnan(depth) else f" at depth {depth:.0f}")
 
     def loss(self, name: str) -> str:
         return f"{name} plus its own penalty" if self.penalised else name

@@ -9,6 +9,7 @@ from deepgames.game.accumulation import NOT_IN_PARTS
 from deepgames.lab.config.data_keys import DataConfig
 from deepgames.lab.config.race_keys import RaceConfig
 from deepgames.lab.config.sections import Count, Name, Names, Section, Seed, listed
+from deepgames.units.layout import Role
 
 
 class Choice(Section):
@@ -95,6 +96,7 @@ class LayerConfig(Section):
 class LayerRules(Section):
     """What differs for one layer of a `model`, or for one kind of layer."""
 
+    role: Role | None = None
     player: PlayerChoice | None = None
     within: Choice | None = None
     penalty: Penalty | None = None

@@ -21,6 +21,7 @@ def unit_table(
     """A row for each unit, in the network's order."""
     promised = guarantees(experiment.game, experiment.shapes)
     kinds = {name: own and own.kind for name, own in promised.items()}
+    layers = experiment.game.roster(experiment.shapes)
     first = ["waking_rounds", "wake_rate", "awake_share", "regret", "bounded_regret", "bound"]
     return pd.concat(
         pd.DataFrame(
@@ -29,6 +30,7 @@ def unit_table(
             | {"bound_on": kinds[name]}
             | standings[name]
             | {"dead": pd.array(dead[name], "boolean")}
+            | {"depth": pd.array(layers[name].depths, "Int64")}
         )
         for name, player in experiment.players.items()
     )

@@ -38,6 +38,7 @@ def rotate(x: Array) -> Array:
 
 class Block(nn.Module):
     heads: int
+    may_fuse: bool
     dtype: DTypeLike | None
 
     @nn.compact
@@ -52,7 +53,7 @@ class Block(nn.Module):
             for name in ("query", "key", "value")
         )
         query, key = rotate(norm(name="query_norm")(query)), rotate(norm(name="key_norm")(key))
-        kernel = attention_kernel(query.dtype, query.shape[-1])
+        kernel = attention_kernel(query.dtype, query.shape[-1]) if self.may_fuse else "xla"
         mixed = jax.nn.dot_product_attention(
             query, key, value, is_causal=True, implementation=kernel
         )
@@ -66,7 +67,8 @@ class GPT(nn.Module):
     """It takes tokens [batch, time], of any length, and gives float32 logits for each next one.
 
     With `remat`, each block's activations are computed again in the backward pass, to save memory.
-    `dtype` is that of the arithmetic. The weights are float32.
+    `dtype` is that of the arithmetic. The weights are float32. With `train=False` attention is
+    never fused, since certificates need derivatives that the fused kernel does not have.
     """
 
     vocabulary: int
@@ -77,13 +79,13 @@ class GPT(nn.Module):
     dtype: DTypeLike | None = None
 
     @nn.compact
-    def __call__(self, tokens: Array, train: bool = False) -> Array:
+    def __call__(self, tokens: Array, train: bool = True) -> Array:
         # Rows are cast after the lookup, so that a common token's gradient is summed in float32.
         x = nn.Embed(self.vocabulary, self.width, name="tokens")(tokens)
         x = nn.RMSNorm(use_scale=False, dtype=self.dtype)(x)
         block = nn.remat(Block) if self.remat else Block
         for number in range(self.depth):
-            x = block(self.heads, self.dtype, name=f"block{number}")(x)
+            x = block(self.heads, train, self.dtype, name=f"block{number}")(x)
         x = nn.RMSNorm(dtype=self.dtype, name="norm")(x)
         head = nn.Dense(self.vocabulary, use_bias=False, dtype=self.dtype, name="head")
         return head(x).astype(jnp.float32)

@@ -79,7 +79,9 @@ class Model {
 
   nameOf(unit) {
     const layer = this.layerOf(unit);
-    return `${layer.name}, unit ${unit - layer.first}`;
+    const depth = this.value("depth", unit);
+    const where = Number.isNaN(depth) ? "" : ` at depth ${depth}`;
+    return `${layer.name}, unit ${unit - layer.first}${where}`;
   }
 
   /** The ledger's regret of 0 for a unit that never woke would pass for a success. */
