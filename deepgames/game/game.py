@@ -380,7 +380,10 @@ def _observe_at_once(
         trace, state.division, objective, state.params, x, needs, mask, bind_for_a_scan
     )
     taught, examples = teach_monitors(forward, losses, mask, total_error), real.sum(dtype="f")
-    shares = {name: jnp.where(real.any(), jnp.mean(own), 0) for name, own in seen.shares.items()}
+    # Layers that are always open share their arrays, and so can share their means.
+    distinct, has_examples = {id(own): own for own in seen.shares.values()}, examples > 0
+    means = {at: jnp.where(has_examples, jnp.mean(own), 0) for at, own in distinct.items()}
+    shares = {name: means[id(own)] for name, own in seen.shares.items()}
     return Observation(
         loss=figures["loss"],
         grads=grads,

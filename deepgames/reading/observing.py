@@ -1,5 +1,6 @@
 """One watched pass, forward and back, with its findings put by layer."""
 
+import functools
 from collections.abc import Callable, Collection, Mapping
 from typing import Any, NamedTuple
 
@@ -56,6 +57,8 @@ def _gating(entry: LayerEntry, watcher: Watcher, notes: Notes) -> tuple[Array, A
     parts = [[_as_divided(v, *own) for v in watcher.gating(own[0], notes)] for own in read]
     if not parts or any(woke is None for woke, _ in parts):
         return None
+    if len(parts) == 1 and len(parts[0][0]) == 1:
+        return parts[0][0].ravel(), parts[0][1].ravel()
     woke, shares = (jnp.concatenate(each) for each in zip(*parts, strict=True))
     return woke.any(axis=0), shares.mean(axis=0)
 
@@ -107,13 +110,22 @@ def observe(
     flat = [slopes[at] if at in slopes else jnp.zeros_like(leaf) for at, leaf in enumerate(leaves)]
     grads = jax.tree.unflatten(jax.tree.structure(params), flat)
     seen, layers = Seen(*({} for _ in Seen._fields)), roster(grads, layout=division)
+    has_examples = True if real is None else real.any()
+
+    @functools.cache  # so that such layers add nothing to a program, however many there are
+    def all_open(units: int) -> tuple[Array, Array]:
+        return jnp.full(units, has_examples), jnp.ones(units, jnp.float32)
+
     for name, entry in layers.items():
         if (found := _gating(entry, watcher, notes)) is None:
             seen.awake[name] = has_a_gradient(entry.to_matrix(layers.group(grads)[name]))
             seen.shares[name] = jnp.full(entry.units, jnp.nan, jnp.float32)
             continue
-        seen.awake[name] = found[0] & (True if real is None else real.any())
-        seen.shares[name], read = found[1], _read_layers(entry, trace) or []
+        read = _read_layers(entry, trace) or []
+        if all(watcher.is_always_open(layer) for layer, _ in read):
+            seen.awake[name], seen.shares[name] = all_open(entry.units)
+        else:
+            seen.awake[name], seen.shares[name] = found[0] & has_examples, found[1]
         if _is_as_read(entry, *read[0]):
             for kind, values in watcher.signals(read[0][0], notes, probes).items():
                 getattr(seen, kind)[name] = values

@@ -171,7 +171,10 @@ class Signals:
             batch, free, summed = ops.dot_axes(node, 1 - self.use.place)
             values = jnp.transpose(operand, batch + free + summed)
             values = values.reshape(len(self.groups), -1, len(self.rows))
-            values = values if chosen is None else values[:, chosen]
+            if chosen is not None:  # all are in range, so no operations need be spent on checks
+                values = values.at[:, chosen].get(
+                    mode="promise_in_bounds", wrap_negative_indices=False
+                )
         else:
             values = (
                 _patches(node, operand) if chosen is None else _some_patches(node, operand, chosen)
@@ -240,6 +243,8 @@ def signals_of(layer: Layer) -> list[Signals]:
 def by_group(signals: list[Signals], parts: list[Array]) -> Array | None:
     """All uses and turns together, as [groups, components, ...]; or None if they are ragged."""
     count = signals[0].layer.units // len(signals[0].columns)
+    if len(parts) == 1 and np.array_equal(signals[0].every_group_number(), range(count)):
+        return parts[0].reshape(count, *parts[0].shape[-2:])
     pieces: list[list[Array]] = [[] for _ in range(count)]
     for own, part in zip(signals, parts, strict=True):
         numbers = own.every_group_number()

@@ -154,7 +154,8 @@ class Watcher(Runner):
                 weights, groups = own.by_component(weights)[..., :1], own.group_numbers(turns)
                 if "input_sample" in self.needs:
                     chosen = own.sampled_components(SAMPLE_ROWS // len(self._signals[leaf]))
-                    sample = own.inputs(operand, chosen) * weights[:, chosen]
+                    sample = own.inputs(operand, chosen)
+                    sample = sample if self.real is None else sample * weights[:, chosen]
                     kept[f"input_sample {leaf}.{number}"] = sample
                 if set(self.needs) == {"input_sample"}:
                     continue
@@ -222,6 +223,11 @@ class Watcher(Runner):
             return True
         return self.trace.gates.is_known(self._counted_at(use), self._fate(use, Paths.DIRECT)[1])
 
+    def is_always_open(self, layer: Layer) -> bool:
+        """Whether it is known, before any number is, that each unit is awake with a share of 1."""
+        is_known = all(map(self._is_known, layer.counted))
+        return layer.why_awake is not None and self._is_constant(layer) and is_known
+
     def gating(self, layer: Layer, notes: Notes) -> tuple[Array, Array]:
         """Whether each unit is awake, and the share of its components that pass."""
         woke = notes.sums.get(f"woke {layer.leaf}", jnp.ones(layer.units)) > 0
@@ -260,4 +266,6 @@ class Watcher(Runner):
             if is_known and name in self.needs:
                 rows = jnp.maximum(notes.sums[f"rows {leaf}"], 1)[:, None, None]
                 found[name] = (notes.sums | slopes)[f"{name} {leaf}"] / rows
-        return {name: v[0] if len(v) == 1 else v for name, v in found.items() if v is not None}
+        return {
+            name: v.squeeze(0) if len(v) == 1 else v for name, v in found.items() if v is not None
+        }

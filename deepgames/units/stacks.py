@@ -37,6 +37,12 @@ def grouped(items: Iterable[T], key: Callable[[T], Hashable]) -> list[list[T]]:
     return list(found.values())
 
 
+def _stacked(*arrays: Array) -> Array:
+    """As `jnp.stack`, which takes an operation for each array."""
+    joined = jax.lax.concatenate([jnp.atleast_1d(own) for own in arrays], 0)
+    return joined.reshape(len(arrays), *jnp.shape(arrays[0]))
+
+
 def as_matrices(leaves: Sequence[Leaf], values: Sequence[Array], groups: Sequence[int]) -> Matrices:
     """Leaves one after another. Each is cut into its number of `groups` of neighbouring units."""
     parts = []
@@ -80,7 +86,7 @@ class Stack:
 
     def join(self, by_layer: Mapping[str, PyTree[Array]]) -> PyTree[Array]:
         each = [by_layer[name] for name in self.names]
-        return jax.tree.map(lambda *own: jnp.stack(own), *each) if self.axes else each[0]
+        return jax.tree.map(_stacked, *each) if self.axes else each[0]
 
     def blocks(self, leaves: Leaves) -> list[Array]:
         """The kernels as [layers, rows, units], and then the biases, if it has any."""

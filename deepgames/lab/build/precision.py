@@ -4,6 +4,7 @@ import jax
 
 from deepgames.lab.config.schema import TrainConfig
 
+_SETTINGS = {"float32": "highest", "tensorfloat32": "high", "bfloat16": "default"}
 # What JAX's settings mean for float32 arrays. A CPU has only full float32.
 _MEANINGS = {
     "gpu": {"highest": "float32", "high": "tensorfloat32", "default": "tensorfloat32"},
@@ -14,13 +15,16 @@ _MEANINGS = {
 def matmul_precision(train: TrainConfig, first_format: int | None) -> str:
     """The setting for the network's own products. Given there, no later context can change it."""
     # Format 1 left it to the device. A CPU gains nothing from "highest", which can slow it down.
-    if jax.default_backend() == "cpu" or first_format == 1 or train.precision == "bfloat16":
+    if jax.default_backend() == "cpu" or first_format == 1:
         return "default"
-    return "highest" if train.precision == "float32" else "high"
+    asked = jax.config.jax_default_matmul_precision if train.precision is None else train.precision
+    return _SETTINGS.get(asked, asked or "default")
 
 
 def precision_that_runs(train: TrainConfig, first_format: int | None) -> str:
     if train.precision == "bfloat16":
         return "bfloat16"
-    meanings = _MEANINGS.get(jax.default_backend(), {})
-    return meanings.get(matmul_precision(train, first_format), "float32")
+    if jax.default_backend() == "cpu":
+        return "float32"
+    setting = matmul_precision(train, first_format)
+    return _MEANINGS.get(jax.default_backend(), {}).get(setting, setting)

@@ -121,7 +121,7 @@ class TrainConfig(Section):
     average: bool = False
     checkpoint_seconds: Annotated[float, Field(ge=0)] = 60.0
     shard: Literal["batch", "units", "members"] | None = None
-    precision: Literal["float32", "tensorfloat32", "bfloat16"] = "float32"
+    precision: Literal["float32", "tensorfloat32", "bfloat16"] | None = None
     quick_compile: bool = False
     tensorboard: bool = False
 

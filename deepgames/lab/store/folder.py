@@ -19,7 +19,7 @@ from deepgames.lab.config.schema import Config
 from deepgames.lab.config.yaml_text import dump_yaml
 from deepgames.lab.store.escaping import without_formulas
 
-FORMAT = 2
+FORMAT = 3
 LOCK = ".lock"
 MANIFEST = "sweep.json"
 
