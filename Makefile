@@ -31,6 +31,7 @@ docs: $(READY)
 
 bench: $(READY)
 	$(BIN)/python experiments/benchmark.py
+	$(BIN)/python experiments/gpt2.py
 
 install: $(READY)
 

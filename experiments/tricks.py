@@ -38,7 +38,7 @@ WORK: dict[str, Callable[[], Contestant]] = {
     "tiny, sleeping Adam": lambda: game(Mlp((32, 32)), optax.adam(1e-3), noise(4000, 1, 64)),
 }
 RACES = {
-    "wide, sleeping Adam": ["early_choice", "cpu_precision", "one_turn_loops"],
+    "wide, sleeping Adam": ["early_choice", "cpu_precision"],
     "784-128-10, sleeping Adam": ["unmasked_stores", "ordering"],
     "exact NProp": ["joint_gradient"],
     "mnist-rm": ["columns", "slab_sums"],

@@ -12,7 +12,16 @@ import pytest
 from tests import commands
 
 NUMBER = re.compile(r"-?\d+\.?\d*(?:e[-+]\d+)?")
-NOT_STUDIES = {"benchmark", "common", "contestants", "kfac", "report_size", "taylor_sums", "tricks"}
+NOT_STUDIES = {
+    "benchmark",
+    "common",
+    "contestants",
+    "gpt2",
+    "kfac",
+    "report_size",
+    "taylor_sums",
+    "tricks",
+}
 
 
 def documented_command(script):

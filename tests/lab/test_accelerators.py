@@ -62,14 +62,13 @@ def test_the_search_for_faults_finds_them(x64):
     assert any("callback" in fault for fault in found)
 
 
-@pytest.mark.parametrize("platform", ["cuda", "tpu", "cpu"])
-def test_the_ledger_asks_accelerators_for_the_highest_precision(platform):
+@pytest.mark.parametrize("platform", ["cuda", "tpu"])
+def test_the_ledger_leaves_an_accelerator_no_product_to_round(platform):
     tx, params = dg.track_regret(), {"kernel": jnp.ones((5, 3))}
     update = jax.jit(lambda: jax.tree.leaves(tx.update(params, tx.init(params), params)))
     with jax.default_matmul_precision("bfloat16"):
         module = jax.export.export(update, platforms=[platform])().mlir_module()
-    products = [line for line in module.splitlines() if "stablehlo.dot_general" in line]
-    assert {"[HIGHEST, HIGHEST]" in line for line in products} == {platform != "cpu"}
+    assert "stablehlo.reduce" in module and "dot_general" not in module
 
 
 @pytest.mark.slow

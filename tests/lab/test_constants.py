@@ -65,6 +65,8 @@ def test_every_number_of_optax_has_a_range_that_holds_its_default():
 @pytest.mark.parametrize(
     ("backend", "asked", "first_format", "lowered", "recorded"),
     [
+        ("gpu", None, None, "DEFAULT", "tensorfloat32"),
+        ("tpu", None, None, "DEFAULT", "bfloat16"),
         ("tpu", "float32", None, "HIGHEST", "float32"),
         ("gpu", "float32", None, "HIGHEST", "float32"),
         ("gpu", "tensorfloat32", None, "HIGH", "tensorfloat32"),
@@ -76,15 +78,15 @@ def test_the_network_keeps_its_precision_whatever_a_measure_asks_for(
     backend, asked, first_format, lowered, recorded, monkeypatch
 ):
     monkeypatch.setattr(jax, "default_backend", lambda: backend)
-    experiment = prepare(
-        CONFIG, {"train.precision": asked}, Catalogue([], first_format and {"format": first_format})
-    )
+    catalogue = Catalogue([], first_format and {"format": first_format})
+    with jax.default_matmul_precision(None):
+        experiment = prepare(CONFIG, {"train.precision": asked}, catalogue)
+        assert precision_that_runs(experiment.config.train, first_format) == recorded
     for context in ("highest", "bfloat16"):
         with jax.default_matmul_precision(context):
             forward = jax.jit(lambda v, x: experiment.setup.evaluate(v, x))  # traced each time
             text = forward.lower(experiment.shapes.variables, experiment.sample(2)[0]).as_text()
         assert f"precision = [{lowered}, {lowered}]" in text
-    assert precision_that_runs(experiment.config.train, first_format) == recorded
 
 
 def by_plain_optax(x, y):
