@@ -221,8 +221,10 @@ class Routed(Signals):
             count = min(most // np.bincount(self.every_group_number()).max(), rows.size)
             so_far = jnp.cumsum(routes, axis=1)
             own, runs = so_far[:, -1:], np.arange(max(count, 1))
-            places = (runs + runs * _GOLDEN % 1) * own / len(runs)
-            ranks = jnp.where(own > len(runs), jnp.minimum(places.astype(int), own - 1), runs)
+            # As in `spread`, but a run's length is known only now, and may be a fraction.
+            length = jnp.maximum(own / len(runs), 1)
+            start, stop = ((edge * length).astype(int) for edge in (runs, runs + 1))
+            ranks = start + (runs * _GOLDEN % 1 * (stop - start)).astype(int)
             chosen = jax.vmap(jnp.searchsorted)(so_far, ranks + 1)
             rows, routes = rows[0].at[chosen].get(mode="clip"), ranks < own
         values = jnp.transpose(operand, kept + summed).reshape(-1, len(self.rows))

@@ -40,8 +40,8 @@ class Stack(nn.Module):
 
 
 def test_a_run_names_a_stacks_units_by_depth():
-    config = {"model": "mine.Stack", "player": {"name": "optax.sgd", "learning_rate": 0.1}}
-    experiment = prepare(config, {}, Catalogue({"mine.Stack": Stack}))
+    config = {"model": "given.model", "player": {"name": "optax.sgd", "learning_rate": 0.1}}
+    experiment = prepare(config, {}, Catalogue(objects={"model": Stack}))
     terms = Terms.of(experiment)
     assert terms.who("stack", 3) == "stack unit 3 at depth 1"
     assert terms.who("head", 3) == "head unit 3"

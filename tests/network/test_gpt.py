@@ -60,7 +60,7 @@ def test_its_logits(remat):
 def test_the_kernel_suits_the_device(maker, capability, dtype, head_size, expected, monkeypatch):
     client = SimpleNamespace(platform_version=f"PJRT C API\n{maker} 12080")
     device = SimpleNamespace(platform="gpu", client=client, compute_capability=capability)
-    monkeypatch.setattr(jax, "local_devices", lambda backend: [device])
+    monkeypatch.setattr(jax, "local_devices", lambda: [device])
     assert attention_kernel(dtype, head_size) == expected
 
 

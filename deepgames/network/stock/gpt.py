@@ -14,7 +14,7 @@ ROTARY_BASE = 10_000.0
 
 def attention_kernel(dtype: DTypeLike, head_size: int) -> Literal["cudnn", "xla"]:
     """cuDNN's fused kernel where it can run: half precision on NVIDIA's Ampere or later."""
-    device = jax.config.jax_default_device or jax.default_backend()
+    device = jax.default_device.value or jax.local_devices()[0]
     device = jax.local_devices(backend=device)[0] if isinstance(device, str) else device
     if device.platform != "gpu" or "cuda" not in device.client.platform_version:
         return "xla"
