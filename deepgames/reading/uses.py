@@ -127,9 +127,9 @@ class Uses:
 
     def _is_the_weight(self, view: View, node: Node, place: int) -> bool:
         """Rows that were looked up, or that data were added to, are the input to a product."""
-        if view.picks:
-            return view.is_matrix
         own, other = (self._origins[node.inputs[at]] for at in (place, 1 - place))
+        if view.picks:
+            return view.is_matrix and Origin.DATA in other
         return Origin.DATA not in own or Origin.DATA in other
 
     def _is_still_a_weight(self, view: View, node: Node, place: int) -> bool:

@@ -18,7 +18,8 @@ def experiment_for(preset, overrides=None):
     config = load_config(preset, overrides or {}, Catalogue())
     if config.data.tokens == "ids":  # this file's bytes serve as ids
         small = {"data.tokens": "bytes", "data.dtype": None, "data.vocabulary": None}
-        overrides = small | {"data.context": 64, "model.depth": 1} | (overrides or {})
+        small |= {"data.context": 64, "train.batch_size": 32, "model.depth": 1}
+        overrides = small | (overrides or {})
     if config.data.format == "text":
         return prepare(preset, {"data.path": __file__} | (overrides or {}), Catalogue())
     if config.data.name not in ("mnist", "fashion-mnist", None):

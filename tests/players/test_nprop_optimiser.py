@@ -225,17 +225,17 @@ def test_every_convolution_of_a_resnet_is_whitened():
 
 def test_it_says_what_it_cannot_do():
     def loss(w, x):
-        return jnp.sum(jnp.tanh(x @ w["picked"][jnp.argmax(x)]) @ w["head"])
+        return jnp.sum(jnp.tanh(x @ (w["a"] @ w["b"])) @ w["head"])
 
-    w, x = {"picked": jnp.ones((2, 2, 3)), "head": jnp.ones((3, 2))}, jnp.ones(2)
+    w, x = {"a": jnp.ones((2, 2)), "b": jnp.ones((2, 3)), "head": jnp.ones((3, 2))}, jnp.ones(2)
     reading = dg.read(loss, w, x)
     tx, (_, grads, seen) = dg.nprop_optimiser(reading), reading.observe(w, x)
-    with pytest.warns(UserWarning, match="cannot see the inputs of 'picked'"):
+    with pytest.warns(UserWarning, match="cannot see the inputs of 'a', 'b'"):
         jax.eval_shape(lambda: tx.update(grads, tx.init(w), w, seen=seen))
     with pytest.raises(ValueError, match="seen=seen"):
         tx.update(grads, tx.init(w), w)
     with pytest.warns(UserWarning, match="every layer plays Adam"):
-        dg.nprop_optimiser(dg.read(lambda w: jnp.sum(x @ w), w["picked"][0]))
+        dg.nprop_optimiser(dg.read(lambda w: jnp.sum(x @ w), w["b"]))
     with pytest.raises(ValueError, match="first argument is a reading"):
         dg.nprop_optimiser(0.01)
     for bad in [{"momentum": 1}, {"damping": 0}, {"refresh": 0}, {"b2": 9}, {"weight_decay": -1}]:

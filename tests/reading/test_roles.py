@@ -120,6 +120,14 @@ def test_a_product_with_one_hot_rows_is_a_lookup(rows):
     np.testing.assert_allclose(seen.shares["table"], np.bincount([1, 4, 4], minlength=10) / 4)
 
 
+def test_rows_that_are_matrices_are_still_an_embedding():
+    def loss(p, ids):
+        return error((2 * p["table"][ids]).reshape(-1, 8) @ p["head"])
+
+    table = dg.read(loss, {"table": jnp.ones((10, 2, 4)), "head": FROZEN}, IDS).roster["table"]
+    assert (table.role, table.units) == ("embedding", 10)
+
+
 def straight_through(function):
     changed = jax.custom_vjp(function)
     changed.defvjp(lambda w: (function(w), None), lambda _, slope: (slope,))
