@@ -25,6 +25,7 @@ from deepgames.network.frozen import freeze
 from deepgames.network.layer import Layer
 from deepgames.network.zanni import Gate
 from deepgames.players.nprop_optimiser import nprop_optimiser
+from deepgames.reading.merging import merge_seen
 from deepgames.reading.reading import Reading, read
 from deepgames.units.alarm import Seen
 from deepgames.units.custom_maps import map_regret, track_maps
@@ -68,6 +69,7 @@ __all__ = [
     "layer_loss",
     "linear_regret",
     "map_regret",
+    "merge_seen",
     "monitor_regret",
     "monitors",
     "nash_gap",

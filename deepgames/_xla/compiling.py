@@ -6,7 +6,6 @@ from typing import Any
 
 import jax
 
-from deepgames._xla.faults import sound_options
 from deepgames._xla.switch import is_on
 
 BRIEF_DATA = 500_000  # a pass over at most this many numbers is not worth optimising
@@ -41,13 +40,11 @@ def quick_options(brief: bool = True) -> dict[str, Any]:
 
 def quick_jit(function: Callable[..., Any], *, brief: bool = True, **more: Any) -> Any:
     """`jax.jit` with `quick_options`, for an outermost call."""
-    return jax.jit(function, compiler_options=quick_options(brief) | sound_options(), **more)
+    return jax.jit(function, compiler_options=quick_options(brief), **more)
 
 
 def compiled(jitted: Any, options: dict[str, Any], *arguments: Any) -> Any:
-    """A jitted function, compiled for `arguments` with `options`, and with any that it needs."""
-    traced = jitted.trace(*arguments)
-    return traced.lower().compile(options | sound_options(traced.jaxpr))
+    return jitted.lower(*arguments).compile(options)
 
 
 def unoptimised() -> dict[str, Any]:

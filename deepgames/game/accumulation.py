@@ -10,9 +10,12 @@ from jax import Array
 from jaxtyping import PyTree
 
 from deepgames.game.state import GameState, Observation, round_keys
-from deepgames.reading.signals import SAMPLE_ROWS, spread
+from deepgames.reading.merging import rows_together, sampled
+from deepgames.reading.pooling import why_not_a_mean
+from deepgames.reading.trace import Trace
 from deepgames.units.alarm import Seen
-from deepgames.units.trees import Batch, Updates, Variables, is_key
+from deepgames.units.sums import wide
+from deepgames.units.trees import Batch, Params, Updates, Variables, is_key
 
 NOT_IN_PARTS = (
     "it repeats a round's forward pass on the whole batch, but this game accumulates over parts, "
@@ -22,10 +25,9 @@ Observe = Callable[[GameState, Batch, Array | None], Observation]
 
 
 class _Means(NamedTuple):
-    """The findings that, for a round, are the mean of its parts', weighted by their examples."""
+    """The findings that, for a round, are a weighted mean of its parts'."""
 
-    losses: dict[str, Array]
-    grads: Updates
+    of_the_loss: tuple[dict[str, Array], Updates]  # the losses, and the gradients
     shares: dict[str, Array]
     input_moments: dict[str, Array]
     delta_moments: dict[str, Array]
@@ -34,7 +36,8 @@ class _Means(NamedTuple):
 class _Carry(NamedTuple):
     collections: Variables
     awake: dict[str, Array]
-    sums: _Means  # each part's, times its number of examples
+    sums: _Means  # each part's, times its weight
+    sample: dict[str, Array]  # filled as the parts come, since all of theirs could take gigabytes
 
 
 def _count_parts(batch: Batch, most: int) -> int:
@@ -54,6 +57,23 @@ def _count_parts(batch: Batch, most: int) -> int:
     return min(most, size)
 
 
+def require_a_mean(
+    loss: Callable[[Params, Batch], PyTree], params: Params, batch: Batch, most: int
+) -> None:
+    """Refuse a bare loss that gives no count, unless its parts' mean is the whole batch's."""
+    parts = _count_parts(batch, most)
+    if parts == 1:
+        return
+    part = jax.tree.map(lambda v: v[::parts], batch)
+    traces = [Trace(lambda *given: (loss(*given), None), params, b, True) for b in (part, batch)]
+    if not isinstance(traces[0].shapes[0], tuple) and (why := why_not_a_mean(*traces)):
+        raise ValueError(
+            f"With accumulate, this loss would differ from the whole batch's, as {why}. If it is a "
+            f"mean over some tokens or examples, return the pair (mean, their count). If it is a "
+            f"sum, take the mean. If it compares examples, it needs accumulate=1."
+        )
+
+
 def _dealt(tree: PyTree, parts: int) -> PyTree:
     """Examples are dealt out in turn, so that each part of a sharded batch is on every device."""
     return jax.tree.map(lambda v: jnp.reshape(v, (-1, parts, *v.shape[1:])).swapaxes(0, 1), tree)
@@ -65,16 +85,26 @@ def _undealt(values: Array, examples: int) -> Array:
     return by_example.swapaxes(0, 1).reshape(-1, *values.shape[2:])
 
 
-def _rows_together(values: Array) -> Array:
-    """[parts, ..., components, columns] as [..., all components, columns]."""
-    return jnp.moveaxis(values, 0, -3).reshape(*values.shape[1:-2], -1, values.shape[-1])
+def _count(part: Observation) -> Array:
+    """What its loss is the mean of: its examples, unless the loss has counted something else."""
+    return part.metrics.get("count", part.examples)
 
 
-def _means(part: Observation, weight: Array | float) -> _Means:
-    """A part's δ is the slope of its own mean loss, which has that `weight` in the round's."""
+def _weighted(part: Observation) -> _Means:
+    """A part that has nothing to count may have found NaN, and must add nothing."""
+
+    def times(weight: Array, tree: PyTree) -> PyTree:
+        return jax.tree.map(
+            lambda v: jnp.where(weight > 0, weight * v.astype(wide(v.dtype)), 0), tree
+        )
+
     losses = {name: own for name, own in part.metrics.items() if name.endswith("loss")}
-    moments = jax.tree.map(lambda v: (weight**2 * v).astype(v.dtype), part.seen.delta_moments)
-    return _Means(losses, part.grads, part.seen.shares, part.seen.input_moments, moments)
+    return _Means(
+        times(_count(part), (losses, part.grads)),
+        *times(part.examples, (part.seen.shares, part.seen.input_moments)),
+        # A part's δ is the slope of its own mean loss, which has only a share in the round's.
+        times(part.examples * _count(part) ** 2, part.seen.delta_moments),
+    )
 
 
 def _either(flag: Array, new: Array, old: Array) -> Array:
@@ -90,59 +120,63 @@ def observe_in_parts(
     """
     parts = _count_parts(batch, most)
     dealt = _dealt(jax.tree.map(jnp.asarray, (batch, mask)), parts)
-    each = jax.tree.leaves(dealt)[0].shape[1]
-    total = jnp.float32(parts * (1 if is_bare else each)) if mask is None else mask.sum(dtype="f")
-    divisor, keys = jnp.maximum(total, 1), jax.random.split(round_keys(state)[0], parts)
+    keys = jax.random.split(round_keys(state)[0], parts)
 
     def add_part(carry: _Carry, own: Any) -> tuple[_Carry, Any]:
-        key, (examples, real) = own
+        number, key, (examples, real) = own
         part = observe(state.replace(key=key, collections=carry.collections), examples, real)
-        # A part of nothing but padding may have found NaN, and must teach the model nothing.
-        counts, weight = part.examples > 0, part.examples / divisor
-
-        def add(so_far: Array, value: Array) -> Array:
-            return so_far + jnp.where(counts, part.examples * value.astype(so_far.dtype), 0)
-
+        is_real, count = part.examples > 0, _count(part)
+        inputs, sample = jax.tree.map(
+            lambda v: jnp.where(is_real, v, 0), (part.seen.inputs, part.seen.input_sample)
+        )
         after = _Carry(
-            jax.tree.map(functools.partial(_either, counts), part.collections, carry.collections),
-            {name: woke | (counts & part.awake[name]) for name, woke in carry.awake.items()},
-            jax.tree.map(add, carry.sums, _means(part, weight)),
+            jax.tree.map(functools.partial(_either, is_real), part.collections, carry.collections),
+            {name: woke | (is_real & part.awake[name]) for name, woke in carry.awake.items()},
+            jax.tree.map(jnp.add, carry.sums, _weighted(part)),
+            {n: sampled(own, sample[n], number, parts) for n, own in carry.sample.items()},
         )
-        deltas = jax.tree.map(lambda v: jnp.where(counts, weight * v, 0), part.seen.deltas)
-        inputs = jax.tree.map(
-            lambda v: jnp.where(counts, v, 0), (part.seen.inputs, part.seen.input_sample)
-        )
-        return after, (inputs, deltas, part.metrics["choices"])
+        deltas = jax.tree.map(lambda v: jnp.where(count > 0, count * v, 0), part.seen.deltas)
+        return after, (part.examples, count, inputs, deltas, part.metrics["choices"])
 
-    def first_findings() -> tuple[dict[str, Array], _Means]:
+    def first_findings() -> tuple[Observation, _Carry]:
         part = observe(state, *jax.tree.map(lambda v: v[0], dealt))
-        return part.awake, _means(part, 1.0)
+        sample = jax.tree.map(lambda v: sampled(0, v, 0, parts), part.seen.input_sample)
+        return part, _Carry({}, part.awake, _weighted(part), sample)
 
-    flags, like = jax.eval_shape(first_findings)
-    start = _Carry(
-        state.collections,
-        jax.tree.map(jnp.zeros_like, flags),
-        jax.tree.map(lambda v: jnp.zeros(v.shape, jnp.promote_types(v.dtype, "f")), like),
-    )
-    end, (inputs, deltas, choices) = jax.lax.scan(add_part, start, (keys, dealt))
-    means = jax.tree.map(lambda v, own: (v / divisor).astype(own.dtype), end.sums, like)
+    like, blank = jax.eval_shape(first_findings)
+    start = jax.tree.map(jnp.zeros_like, blank)._replace(collections=state.collections)
+    end, stacked = jax.lax.scan(add_part, start, (jnp.arange(parts), keys, dealt))
+    examples, counts, inputs, deltas, choices = stacked
+    seen_in, counted = jnp.maximum(examples.sum(), 1), jnp.where(counts.any(), counts.sum(), 1)
+
+    def over(divisor: Array, sums: PyTree, like: PyTree) -> PyTree:
+        return jax.tree.map(lambda v, own: (v / divisor).astype(own.dtype), sums, like)
+
+    losses, grads = end.sums.of_the_loss
+    losses = over(counted, losses, {name: like.metrics[name] for name in losses})
     # XLA divides by multiplying, which would make all of something 0.99999994.
-    shares = {n: jnp.where(v == divisor, 1, means.shares[n]) for n, v in end.sums.shares.items()}
-    (inputs, sample), deltas = jax.tree.map(_rows_together, (inputs, deltas))
-    sample = jax.tree.map(lambda v: v[..., spread(v.shape[-2], SAMPLE_ROWS), :], sample)
+    shares = {n: jnp.where(v == seen_in, 1, v / seen_in) for n, v in end.sums.shares.items()}
+    seen = Seen(
+        end.awake,
+        shares,
+        over(seen_in, end.sums.input_moments, like.seen.input_moments),
+        jax.tree.map(rows_together, inputs),
+        over(counted, jax.tree.map(rows_together, deltas), like.seen.deltas),
+        over(seen_in * counted**2, end.sums.delta_moments, like.seen.delta_moments),
+        end.sample,
+    )
+    each = jax.tree.leaves(dealt)[0].shape[1]
+    metrics = {
+        "awake": {name: jnp.mean(own) for name, own in shares.items()},
+        "choices": jax.tree.map(lambda v: _undealt(v, each), choices),
+    }
     return Observation(
-        loss=means.losses["loss"],
-        grads=means.grads,
+        loss=losses["loss"],
+        grads=over(counted, grads, like.grads),
         awake=end.awake,
-        seen=Seen(
-            end.awake, shares, means.input_moments, inputs, deltas, means.delta_moments, sample
-        ),
-        metrics=means.losses
-        | {
-            "awake": {name: jnp.mean(own) for name, own in shares.items()},
-            "choices": jax.tree.map(lambda v: _undealt(v, each), choices),
-        },
-        examples=jnp.float32(1) if is_bare else total,
+        seen=seen,
+        metrics=losses | metrics | ({"count": counts.sum()} if "count" in like.metrics else {}),
+        examples=jnp.float32(1) if is_bare else examples.sum(),
         collections=end.collections,
         batch=batch,
         mask=mask,

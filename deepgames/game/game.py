@@ -12,7 +12,7 @@ from jax import Array
 
 from deepgames._xla.one_kernel import scan_rounds
 from deepgames._xla.windows import bind_for_a_scan
-from deepgames.game.accumulation import observe_in_parts
+from deepgames.game.accumulation import observe_in_parts, require_a_mean
 from deepgames.game.added_losses import (
     Penalties,
     SownLosses,
@@ -145,12 +145,13 @@ class Game:
         no `apply` and no `hindsight_regret`.
 
         Args:
-            loss: takes the weights, a batch and a random key, and gives a scalar.
+            loss: takes the weights, a batch and a random key, and gives a scalar. Or it gives a
+                pair: a mean, and the count of the tokens or examples that it is the mean of.
             player: as for `Game`.
             within: as for `Game`.
             **options: `Game`'s `layout`, `roles`, `penalty`, `in_turn`, `track` and `accumulate`.
-                With the last, a round's loss is the mean of its parts', cut along each array's
-                first axis.
+                With the last, each array is cut along its first axis, and parts weigh as much as
+                their counts. A loss with no count must be a plain mean over examples.
 
         >>> game = Game.from_loss(lambda w, x, key: jnp.sum((x @ w - 1) ** 2), optax.sgd(0.5))
         >>> x = jnp.ones((1, 1))
@@ -295,6 +296,9 @@ class Game:
         elif moves is not None:
             raise ValueError("Gates' moves are for a whole batch, so they need accumulate=1.")
         else:
+            if isinstance(self.adapter, BareLoss):
+                loss, key = self.adapter.loss, state.key
+                require_a_mean(lambda w, b: loss(w, b, key), state.params, batch, self.accumulate)
             clean = batch if is_bare else without_padding(batch, mask)[:2]
             at_once = functools.partial(_observe_at_once, self)
             found = observe_in_parts(at_once, state, clean, mask, self.accumulate, is_bare)
@@ -370,6 +374,8 @@ def _observe_at_once(
         if game.sown_losses:
             figures["sown_loss"] = sown_loss(sown, game.sown_losses, real)
         terms = list(figures.values())
+        if forward.outputs is not None:  # a bare loss's count
+            figures["count"] = forward.outputs
         return sum(terms[1:], terms[0]), (figures, jnp.where(real, losses, 0), forward)
 
     def total_error(nudges: Script) -> Array:
@@ -398,6 +404,18 @@ def _observe_at_once(
     )
 
 
+def _mean_and_count(result: Any) -> tuple[Array, Array | None]:
+    """What a bare loss returned: a scalar, or a pair of one and what it is the mean of."""
+    is_pair = isinstance(result, tuple) and len(result) == 2
+    mean, count = jax.tree.map(jnp.asarray, result if is_pair else (result, None))
+    require_scalar(mean, has_aux=True)
+    if is_pair and getattr(count, "shape", None) != ():
+        raise ValueError(
+            "A loss that returns a pair must give its mean, and one number: its count."
+        )
+    return mean, count.astype(jnp.float32) if is_pair else None
+
+
 def _trace(
     game: Game,
     params: Params,
@@ -412,10 +430,11 @@ def _trace(
 
     def forward(params: Params, x: Inputs) -> tuple[Any, Pass]:
         outputs, calls, after = game.adapter.train(params, collections, x, key, mask, script)
+        count = None
         if is_bare:
-            require_scalar(outputs := jax.tree.map(jnp.asarray, outputs), has_aux=True)
+            outputs, count = _mean_and_count(outputs)
         sown = {name: after.get(name, {}) for name in game.sown_losses or ()}
         monitored = {name: made for name, made in calls.items() if made[0].decisions}
-        return (outputs, sown), Pass(None, monitored, after)
+        return (outputs, sown), Pass(count, monitored, after)
 
     return Trace(forward, params, x, is_batch=not is_bare)

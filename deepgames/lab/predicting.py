@@ -12,7 +12,6 @@ import numpy as np
 import pandas as pd
 import scipy.sparse
 
-from deepgames._xla.faults import sound_options
 from deepgames.analysis.linearised import flat_outputs
 from deepgames.game.added_losses import carried_collections, weights_by_collection
 from deepgames.lab.build.setup import blank_inputs, build_setup
@@ -59,7 +58,7 @@ class Trained:
         state = stored.state(like, to_predict=True)
         self.variables = {"params": state["params"], **state["collections"]}
         self._evaluate = setup.evaluate
-        self._apply = jax.jit(setup.evaluate, compiler_options=sound_options())
+        self._apply = jax.jit(setup.evaluate)
 
     def predict(self, rows: Any, **reading: Any) -> pd.DataFrame:
         """A row of predictions for each row of a file, a data frame or an array.

@@ -13,7 +13,7 @@ from deepgames.players.plain import DECAYING, Read, adam, hidden_kernels
 from deepgames.units.alarm import Seen
 from deepgames.units.checks import require_positive
 from deepgames.units.description import DescribedState, Description, rewrapped, unwrapped
-from deepgames.units.layout import EVERY_OTHER_LAYER, LayerEntry
+from deepgames.units.layout import EVERY_OTHER_LAYER, LayerEntry, roster
 from deepgames.units.player import Player
 from deepgames.units.population import population
 from deepgames.units.scopes import layer_player
@@ -92,7 +92,6 @@ def nprop_optimiser(
     """
     require_positive("adam_scale", adam_scale)
     kernels = {kernel.leaf.path for kernel in hidden_kernels(reading)}
-    hidden = {n: own for n, own in reading.roster.items() if own.leaves[0].path in kernels}
 
     # Layers share a stack only if they share one player.
     @functools.cache
@@ -121,21 +120,24 @@ def nprop_optimiser(
         return layer_player(rule, Description())
 
     spectral(1)  # which checks its arguments, whatever the model
-    if not hidden:
+    if not kernels:
         warnings.warn(
             "NProp found no matrix before the output layer, so every layer plays Adam.",
             stacklevel=1,
         )
 
     def player_of(layer: LayerEntry) -> Player:
-        if layer.name in hidden:
+        if layer.leaves[0].path in kernels:
             return spectral(_groups(layer))
         return adaptive(layer.kind == "embedding" and not layer.why_awake, layer.kind in DECAYING)
 
-    layers = population({name: player_of(own) for name, own in reading.roster.items()}, reading)
+    def players(tree: Params) -> optax.GradientTransformationExtraArgs:
+        """For the layers of `tree`, from which a mask may have hidden some."""
+        layers = roster(tree, layout=reading)
+        return population({name: player_of(own) for name, own in layers.items()}, reading)
 
     def init(params: Params) -> OptState:
-        return DescribedState.of(layers.init(params), {EVERY_OTHER_LAYER: _ABOUT})
+        return DescribedState.of(players(params).init(params), {EVERY_OTHER_LAYER: _ABOUT})
 
     def update(
         grads: Updates, state: OptState, params: Params | None = None, **extra: Any
@@ -143,11 +145,12 @@ def nprop_optimiser(
         if extra.get("seen") is None:
             raise ValueError(
                 "NProp needs its layers' inputs. Call update(grads, state, params, seen=seen), "
-                "with the third result of reading.observe. optax.MultiSteps cannot pass them on; "
-                "a game can, with accumulate=."
+                "with the third result of reading.observe."
             )
+        present = roster(grads, layout=reading).values()
+        hidden = {own.name: own for own in present if own.leaves[0].path in kernels}
         extra["seen"] = _with_every_sample(extra["seen"], hidden)
-        updates, after = layers.update(grads, unwrapped(state), params, **extra)
+        updates, after = players(grads).update(grads, unwrapped(state), params, **extra)
         return updates, rewrapped(after, state)
 
     return Player.of(init, update, _ABOUT)

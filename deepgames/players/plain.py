@@ -10,7 +10,7 @@ import optax
 from jax import Array
 
 from deepgames.units.checks import require, require_positive, require_rate
-from deepgames.units.layout import Division, Leaf, Roster
+from deepgames.units.layout import Division, Leaf, Roster, leaf_paths, roster
 from deepgames.units.player import Player, Rule
 from deepgames.units.scopes import whole
 from deepgames.units.stacks import as_matrices, from_matrices, grouped
@@ -86,21 +86,25 @@ def adam(b1: float, b2: float, eps: float) -> Rule:
 def matrices_apart(reading: Read, name: str, rule: Rule, rest: Rule, rest_scale: float) -> Rule:
     """`rule` for the hidden matrices, which it is given in a stack for each shape; else `rest`."""
     require_positive("adam_scale", rest_scale)
-    alike = grouped(hidden_kernels(reading), lambda kernel: kernel.shape[1:])
-    by_shape = {
-        "x".join(map(str, own[0].shape[1:])): ([k.by_group for k in own], [k.shape[0] for k in own])
-        for own in alike
-    }
-    if not by_shape:
+    if not (kernels := hidden_kernels(reading)):
         raise ValueError(
             f"{name} found no matrix before the output layer, so it would be AdamW. Use adamw."
         )
-    paths = {kernel.leaf.path for kernels in alike for kernel in kernels}
+    paths = {kernel.leaf.path for kernel in kernels}
+
+    def by_shape(values: ByPath) -> dict[str, tuple[list[Leaf], list[int]]]:
+        """The leaves, and their numbers of groups. A mask may have hidden some from `values`."""
+        present = [kernel for kernel in kernels if kernel.leaf.path in values]
+        alike = grouped(present, lambda kernel: kernel.shape[1:])
+        return {
+            "{1}x{2}".format(*own[0].shape): ([k.by_group for k in own], [k.shape[0] for k in own])
+            for own in alike
+        }
 
     def divided(values: ByPath) -> tuple[dict[str, Array], ByPath]:
         stacks = {
             shape: as_matrices(leaves, [values[leaf.path] for leaf in leaves], groups)
-            for shape, (leaves, groups) in by_shape.items()
+            for shape, (leaves, groups) in by_shape(values).items()
         }
         return stacks, {path: value for path, value in values.items() if path not in paths}
 
@@ -114,7 +118,7 @@ def matrices_apart(reading: Read, name: str, rule: Rule, rest: Rule, rest_scale:
         (stacks, others), after = divided(grads), {}
         steps, after["rest"] = rest.update(others, state["rest"])
         steps = {path: rest_scale * step for path, step in steps.items()}
-        for shape, (leaves, groups) in by_shape.items():
+        for shape, (leaves, groups) in by_shape(grads).items():
             stack, after[shape] = rule.update(stacks[shape], state[shape])
             own = from_matrices(leaves, stack, groups)
             steps.update(zip((leaf.path for leaf in leaves), own, strict=True))
@@ -133,26 +137,27 @@ def plain(
     _require_reading(reading)
     require_rate("learning_rate", learning_rate)
     require_weight_decay(weight_decay)
-    leaves = {leaf: layer for layer in reading.roster.values() for leaf in layer.leaves}
-    paths = [leaf.path for leaf in sorted(leaves, key=lambda leaf: leaf.index)]
     decays = {
         leaf.path: layer.kind in DECAYING and leaf.role != "bias" and leaf.rows > 1
-        for leaf, layer in leaves.items()
+        for layer in reading.roster.values()
+        for leaf in layer.leaves
     }
     rule = optax.chain(
         direction,
-        optax.masked(optax.add_decayed_weights(weight_decay), decays),
+        optax.masked(optax.add_decayed_weights(weight_decay), lambda w: {p: decays[p] for p in w}),
         optax.scale_by_learning_rate(learning_rate),
     )
 
     def by_path(tree: Params) -> ByPath:
-        values = map(jnp.asarray, jax.tree.leaves(tree))
+        roster(tree, layout=reading)  # which refuses weights other than those that were read
+        paths, values = leaf_paths(tree), map(jnp.asarray, jax.tree.leaves(tree))
         return {path: v.astype(wide(v.dtype)) for path, v in zip(paths, values, strict=True)}
 
     def update(grads: Updates, state: OptState, params: Params = None) -> tuple[Updates, OptState]:
         if params is None:
             raise ValueError("Weight decay needs the weights: update(grads, state, params).")
         steps, state = rule.update(by_path(grads), state, by_path(params))
-        return jax.tree.unflatten(jax.tree.structure(grads), [steps[p] for p in paths]), state
+        in_order = [steps[path] for path in leaf_paths(grads)]
+        return jax.tree.unflatten(jax.tree.structure(grads), in_order), state
 
     return whole(optax.GradientTransformation(lambda params: rule.init(by_path(params)), update))

@@ -1,6 +1,7 @@
 """Who is awake in a round, as optax links are told it or work it out."""
 
 import difflib
+import traceback
 from collections.abc import Mapping
 from typing import Any, NamedTuple
 
@@ -67,6 +68,16 @@ def told_awake(
     return {name: own for name, own in flags.items() if name not in others}
 
 
+def is_accumulating() -> bool:
+    """Whether `optax.MultiSteps` is among the callers.
+
+    It gives a link the mean gradient of several batches with the keywords of only the last, and
+    discards the link's state in between. So nothing in the arguments could show that it is there.
+    """
+    callers = (frame.f_code for frame, _ in traceback.walk_stack(None))
+    return optax.MultiSteps.update.__code__ in callers
+
+
 def refuse_misspelt_awake(extra: Mapping[str, Any]) -> None:
     """optax chains swallow unknown keywords, so a slip would silently change the alarm."""
     if near := difflib.get_close_matches("awake", extra, cutoff=0.75):
@@ -90,7 +101,10 @@ def own_share(awake: Awake | None, tree: Updates) -> Awake:
 
 
 def who_is_awake(layers: Roster, grads: Updates, awake: Awake | None) -> dict[str, Array]:
-    """`awake`, checked, with the gradient rule for layers that it leaves out."""
+    """`awake`, checked, with the gradient rule for layers that it leaves out.
+
+    Where gradients are accumulated, that rule also finds the units that woke in earlier batches.
+    """
     alarm, groups = {}, layers.group(grads)
     for name, given in own_share(awake, grads).items():
         if name not in layers:
@@ -101,7 +115,7 @@ def who_is_awake(layers: Roster, grads: Updates, awake: Awake | None) -> dict[st
                 f"but has shape {given.shape}. Give every link the same layout."
             )
         alarm[name] = given
-    return {
-        name: alarm[name] if name in alarm else has_a_gradient(layer.to_matrix(groups[name]))
-        for name, layer in layers.items()
-    }
+    for name in list(layers) if is_accumulating() else [n for n in layers if n not in alarm]:
+        moved = has_a_gradient(layers[name].to_matrix(groups[name]))
+        alarm[name] = moved | alarm[name] if name in alarm else moved
+    return {name: alarm[name] for name in layers}

@@ -1,10 +1,11 @@
 """A parameter tree seen as layers of units, each unit one flat vector."""
 
 import dataclasses
+import fnmatch
 import itertools
 import math
 from collections.abc import Collection, Iterator, Mapping, Sequence
-from typing import Any, Literal, Protocol, TypeAlias
+from typing import Any, Literal, Protocol, TypeAlias, runtime_checkable
 
 import jax
 import jax.numpy as jnp
@@ -122,6 +123,7 @@ class Division:
         return self
 
 
+@runtime_checkable
 class Divided(Protocol):
     """A `Reading`, or a game's state."""
 
@@ -214,25 +216,32 @@ def kind_of(name: str, layers: Collection[str]) -> str | None:
 
 
 def named_layers(choice: Any, layers: Collection[str], what: str) -> dict[str, Any]:
-    """The layers for which a mapping makes a choice, by their names or their kinds."""
+    """The layers for which a mapping makes a choice: by name, else by pattern, else by kind."""
     if not isinstance(choice, Mapping):
         return {}
     kinds = {name: kind_of(name, layers) for name in layers}
-    by_kind, by_name = (
-        {n: choice[k] for n, k in kinds.items() if k and k in choice},
-        dict[str, Any](),
-    )
-    for name, chosen in choice.items():
-        if name == EVERY_OTHER_LAYER or (
-            name not in layers and name in KINDS and any(kinds.values())
-        ):
+    by_kind = {name: choice[kind] for name, kind in kinds.items() if kind and kind in choice}
+    by_name, by_pattern = dict[str, str](), dict[str, str]()
+    for key, chosen in choice.items():
+        is_kind = key not in layers and key in KINDS and any(kinds.values())
+        if key == EVERY_OTHER_LAYER or is_kind:
             continue
-        owner = _owner(name, layers, f"{what}: ")
-        if by_name.setdefault(owner, chosen) is not chosen and by_name[owner] != chosen:
-            raise ValueError(
-                f"{what}: {name!r} is part of layer {owner!r}, which has another choice."
-            )
-    return by_kind | by_name
+        if key not in layers and set(str(key)) & set("*?"):
+            claimed, owners = by_pattern, [n for n in layers if fnmatch.fnmatchcase(n, key)]
+            if not owners:
+                raise ValueError(f"{what}: the pattern {key!r} matches none of {list(layers)}.")
+            owners = [name for name in owners if name not in choice]
+        else:
+            claimed, owners = by_name, [_owner(key, layers, f"{what}: ")]
+        for owner in owners:
+            if choice[other := claimed.setdefault(owner, key)] not in [chosen]:
+                raise ValueError(
+                    f"{what}: {key!r} is part of layer {owner!r}, which has another choice."
+                    if claimed is by_name
+                    else f"{what}: both {other!r} and {key!r} match layer {owner!r}, with "
+                    f"different choices. Narrow one, or give that layer a choice by its name."
+                )
+    return by_kind | {name: choice[key] for name, key in (by_pattern | by_name).items()}
 
 
 def by_layer(choice: Any, layers: Collection[str], what: str) -> dict[str, Any]:

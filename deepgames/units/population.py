@@ -17,6 +17,7 @@ from deepgames.units.alarm import (
     SIGNALS,
     Awake,
     Seen,
+    is_accumulating,
     refuse_misspelt_awake,
     told_awake,
     who_is_awake,
@@ -32,7 +33,7 @@ from deepgames.units.fitness import require_fit
 from deepgames.units.layout import LayerEntry, Layout, Matrix, Roster, roster
 from deepgames.units.memory import require_device_memory, size_in_bytes
 from deepgames.units.player import Rule
-from deepgames.units.seating import Players, Seating, as_subtree, seat
+from deepgames.units.seating import Players, Seating, as_subtree, for_the_part, seat
 from deepgames.units.stacks import Leaves, Stack, opened, stacks_of, unstacked
 from deepgames.units.sums import wide
 from deepgames.units.trees import OptState, Params, Updates, is_key
@@ -136,21 +137,35 @@ def _move_layer(
 
 
 def _signals_for(
-    name: str, description: Description, seen: Seen | None, extra: Mapping[str, Any]
+    layer: LayerEntry, description: Description, seen: Seen | None, extra: Mapping[str, Any]
 ) -> dict[str, Array]:
     """Of what was seen of a layer, only what its player asks for."""
-    own = {}
+    name, own = layer.name, {}
     for key in SIGNALS:
         asks = seen is not None and key in description.needs | description.takes
         if name in (by_layer := extra.get(key) or (getattr(seen, key) if asks else {})):
-            own[key] = by_layer[name]
+            own[key] = _for_the_rows_of(layer, key, by_layer[name])
         elif key in description.needs:
             raise ValueError(
                 f"The player of layer {name!r} needs {key}=, which it was not given. Call "
                 f"reading.observe(..., needs=tx), and pass seen=. An embedding, a normalisation or "
                 f"a layer that was not read has none, and needs another player."
             )
+    if (of_all := own.keys() - {"input_sample"}) and is_accumulating():
+        raise ValueError(
+            f"The player of layer {name!r} uses {min(of_all)}=, but optax.MultiSteps passes on "
+            f"only those of the last batch. Scan over the batches and call dg.merge_seen, or give "
+            f"a game accumulate=."
+        )
     return own
+
+
+def _for_the_rows_of(layer: LayerEntry, key: str, values: Array) -> Array:
+    """Where a mask hides a layer's bias or its kernel, their inputs are hidden too."""
+    if not key.startswith("input") or values.shape[-1] <= layer.size:
+        return values
+    rows = slice(-1, None) if layer.leaves[0].role == "bias" else slice(layer.size)
+    return values[..., rows, rows] if key == "input_moments" else values[..., rows]
 
 
 def _stacks(layers: Roster, seating: Seating) -> list[Stack]:
@@ -249,7 +264,7 @@ def population(player: Players, layout: Layout | None) -> optax.GradientTransfor
 
     def init(params: Params) -> OptState:
         layers = roster(params, layout=layout)
-        seating = seat(player, layers, params)
+        seating = seat(for_the_part(player, layers, layout), layers, params)
         if seating.is_one_whole:
             return without_descriptions(player.init(params))  # type: ignore[union-attr]
         stacks = _stacks(layers, seating)
@@ -277,7 +292,7 @@ def population(player: Players, layout: Layout | None) -> optax.GradientTransfor
     ) -> tuple[Updates, OptState]:
         refuse_misspelt_awake(extra)
         layers = roster(updates, layout=layout)
-        seating = seat(player, layers, updates)
+        seating = seat(for_the_part(player, layers, layout), layers, updates)
         if seating.is_one_whole:
             tx = optax.with_extra_args_support(player)
             told = {} if seen is None else {"seen": seen}
@@ -286,7 +301,10 @@ def population(player: Players, layout: Layout | None) -> optax.GradientTransfor
             layers.group(updates),
             None if params is None else layers.group(params),
             who_is_awake(layers, updates, told_awake(awake, seen, layout, layers)),
-            {n: _signals_for(n, own, seen, extra) for n, own in seating.descriptions.items()},
+            {
+                n: _signals_for(layers[n], own, seen, extra)
+                for n, own in seating.descriptions.items()
+            },
             {key: value for key, value in extra.items() if key not in SIGNALS},
             is_seen=seen is not None,
         )
@@ -324,8 +342,8 @@ def per_unit(
         An optax transformation on the whole tree. With a `Reading` as `layout`, its `update` needs
         `seen`, from `reading.observe`. Otherwise it takes `awake`, a mapping from layers' names to
         a flag for each unit. In a layer that this leaves out, a unit is awake when its gradient is
-        not all zero. Inside `optax.MultiSteps`, pass `awake={}` and no `seen`: only those of the
-        last part of a batch would arrive.
+        not all zero. Inside `optax.MultiSteps`, any unit with a gradient is awake, since it woke
+        in an earlier batch.
 
     >>> params = {"layer": {"kernel": jnp.ones((1, 2))}}
     >>> tx = per_unit(optax.sgd(0.5))
@@ -341,7 +359,8 @@ def per_unit(
     players = population(player, layout)
 
     def init(params: Params) -> OptState:
-        seating = seat(player, roster(params, layout=layout), params)
+        layers = roster(params, layout=layout)
+        seating = seat(for_the_part(player, layers, layout), layers, params)
         require_fit_for(seating, params)
         descriptions = {
             name: dataclasses.replace(own, scope="whole", needs=own.needs | {"awake"})

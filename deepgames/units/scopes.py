@@ -67,7 +67,8 @@ def whole(tx: Rule) -> Player:
     def update(
         updates: Updates, state: OptState, params: Params | None = None, **extra: Any
     ) -> tuple[Updates, OptState]:
-        extra = extra | {"awake": {}, "seen": None} if saves_up else extra
+        if saves_up:
+            extra |= {"awake": {}, "seen": extra.get("seen") and extra["seen"]._replace(awake={})}
         updates, after = rule.update(updates, unwrapped(state), params, **extra)
         return updates, rewrapped(after, state)
 

@@ -13,7 +13,9 @@ from deepgames.units.description import Description
 from deepgames.units.layout import (
     EVERY_OTHER_LAYER,
     NORMALISATION,
+    Divided,
     LayerEntry,
+    Layout,
     Roster,
     by_layer,
     named_layers,
@@ -37,6 +39,18 @@ def players_by_layer(player: Players, names: Collection[str]) -> dict[str, Rule]
     if missing := [name for name, chosen in players.items() if chosen is None]:
         raise ValueError(f"No player for layers {missing}. Name each, or give '*' for the rest.")
     return players
+
+
+def for_the_part(player: Players, layers: Roster, layout: Layout | None) -> Players:
+    """A mapping for a model that was read, without the layers that a mask has hidden."""
+    if not isinstance(player, Mapping) or not isinstance(layout, Divided):
+        return player
+    read = {layer.name: layer for layer in layout.division.layers}
+    if len(read) == len(layers):
+        return player
+    named = named_layers(player, read, "player")
+    rest = {name: own for name, own in player.items() if name == EVERY_OTHER_LAYER}
+    return rest | {name: own for name, own in named.items() if name in layers}
 
 
 def as_subtree(layer: LayerEntry, values: list[Array]) -> dict[str, Array]:

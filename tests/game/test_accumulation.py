@@ -127,7 +127,7 @@ def test_a_monitor_learns_from_every_part_and_its_choices_are_in_the_batchs_orde
 @pytest.mark.slow
 def test_each_part_of_each_round_has_its_own_key():
     def loss(w, one_hot, key):
-        return jnp.sum(one_hot @ w) * jax.random.uniform(key)
+        return jnp.mean(one_hot @ w) * jax.random.uniform(key)
 
     game, batch = dg.Game.from_loss(loss, optax.sgd(1.0), accumulate=4), jnp.eye(4)
     state, step, draws = game.init(KEY, batch, jnp.zeros((4, 1))), jit(game.step), []
@@ -163,3 +163,54 @@ def test_what_cannot_be_done_in_parts_is_refused():
         dg.monitor_regret(game, [(state, (X, Y))])
     with pytest.raises(ValueError, match="accumulate must be a whole number"):
         dg.Game(nn.Dense(1), dg.errors.squared, optax.sgd(0.1), accumulate=0)
+
+
+# Sequences of 1, 9, 0 and 4 real tokens.
+REAL = np.arange(10) < np.array([[1], [9], [0], [4]])
+TOKENS = np.random.default_rng(0).normal(size=(4, 10, 2)).astype("f"), REAL
+
+
+def squares(w, batch):
+    return (jnp.tanh(batch[0] @ w)[..., 0] - 1) ** 2
+
+
+def first_step(loss, parts):
+    game = dg.Game.from_loss(lambda w, b, key: loss(w, b), optax.sgd(1.0), accumulate=parts)
+    state, metrics = jit(lambda: game.step(game.init(KEY, TOKENS, np.ones((2, 1), "f")), TOKENS))()
+    return np.append(state.params, metrics["loss"])
+
+
+@pytest.mark.parametrize(
+    "loss",
+    [
+        lambda w, b: (jnp.mean(squares(w, b), where=b[1]), b[1].sum()),
+        lambda w, b: 2 * jnp.mean(squares(w, b) * b[1]) + jnp.sum(w**2) ** 0.5,
+        lambda w, b: jnp.mean(jnp.sum(squares(w, b) * b[1], 1) / (1 + b[1].sum(1))),
+        lambda w, b: jnp.sum(jax.vmap(lambda *one: squares(w, one).max())(*b) / len(b[0])),
+    ],
+    ids=["counted", "mean and penalty", "mean of examples' means", "divided first"],
+)
+def test_a_bare_loss_in_parts_takes_the_step_of_the_whole_batch(loss):
+    np.testing.assert_allclose(first_step(loss, 4), first_step(loss, 1), rtol=1e-5)
+
+
+@pytest.mark.parametrize(
+    ("loss", "why"),
+    [
+        (lambda w, b: jnp.sum(squares(w, b) * b[1]) / b[1].sum(), "divides by something"),
+        (lambda w, b: jnp.mean(squares(w, b), where=b[1]), "divides by something"),
+        (lambda w, b: jnp.sum(squares(w, b) * (b[1] / b[1].sum())), "divides by something"),
+        (lambda w, b: jnp.sqrt(jnp.mean(squares(w, b))), "the sqrt of"),
+        (lambda w, b: jnp.max(squares(w, b)), "the reduce_max of"),
+        (lambda w, b: jnp.mean(jnp.var(squares(w, b), axis=0)), "the whole batch"),
+        (
+            lambda w, b: jnp.mean(jax.nn.logsumexp(squares(w, b) @ squares(w, b).T, 1)),
+            "whole batch",
+        ),
+        (lambda w, b: jnp.mean(squares(w, b) @ squares(w, b).T), "whole batch"),
+        (lambda w, b: jnp.sum(squares(w, b)) / 2, "never divides by the number"),
+    ],
+)
+def test_a_bare_loss_whose_parts_cannot_add_up_is_refused(loss, why):
+    with pytest.raises(ValueError, match=f"With accumulate.*{why}"):
+        first_step(loss, 2)

@@ -218,7 +218,7 @@ def test_its_state_is_smaller_than_adamws_on_a_model_of_distilgpt2s_size():
 
 def test_every_convolution_of_a_resnet_is_whitened():
     reading, params = read_model(ResNet(10, 4, 1, 1, 1), np.zeros((2, 6, 6, 3), np.float32))
-    layers = jax.eval_shape(dg.nprop_optimiser(reading).init, params).layers
+    layers = jax.eval_shape(lambda w: dg.nprop_optimiser(reading).init(w).by_layer(), params)
     sides = [own.whitener.shape[-1] for own in layers.values() if hasattr(own, "whitener")]
     assert sorted(sides) == [27, 36, 36]
 

@@ -1,8 +1,12 @@
 """From a config to a game."""
 
+from collections.abc import Mapping
 from typing import Any
 
+import jax
 import jax.numpy as jnp
+import optax
+from jaxtyping import PyTree
 
 from deepgames.game.game import Game
 from deepgames.lab.build.players import build_player
@@ -19,10 +23,13 @@ from deepgames.lab.config.schema import (
 )
 from deepgames.reading.reading import Found
 from deepgames.units.convex import known_convex
-from deepgames.units.layout import EVERY_OTHER_LAYER, NORMALISATION, Layout
+from deepgames.units.layout import EVERY_OTHER_LAYER, NORMALISATION, Layout, by_layer, leaf_paths
 from deepgames.units.player import Rule
+from deepgames.units.population import per_unit
+from deepgames.units.scopes import whole
 from deepgames.units.seating import Players
 from deepgames.units.sets import require_set
+from deepgames.units.trees import Params
 
 
 def _set(choice: Choice | None, key: str, catalogue: Catalogue, rounds: int) -> Any:
@@ -50,6 +57,18 @@ def rules_by_layer(config: Config) -> dict[str, tuple[str, LayerConfig | LayerRu
     return {name: (f"layers.{name}", own) for name, own in rules.items()}
 
 
+def _partitioned(reading: Found, parts: Mapping[str, str], rules: Mapping[str, Rule]) -> Rule:
+    """One player for the whole model, which gives each layer to the rule of its part."""
+    owners = by_layer(parts, reading.roster, "layers")
+    labels = {leaf.path: owners[n] for n, layer in reading.roster.items() for leaf in layer.leaves}
+
+    def labelled(tree: Params) -> PyTree[str]:
+        return jax.tree.structure(tree).unflatten(labels[path] for path in leaf_paths(tree))
+
+    on_trees = {part: per_unit(rules[part], layout=reading) for part in set(labels.values())}
+    return whole(optax.partition(on_trees, labelled))
+
+
 def build_game(config: Config, setup: Setup, catalogue: Catalogue, rounds: int) -> Game:
     layers, shared_set = rules_by_layer(config), _set(config.within, "within", catalogue, rounds)
     sets = {
@@ -61,32 +80,40 @@ def build_game(config: Config, setup: Setup, catalogue: Catalogue, rounds: int) 
     layout = {str(la.name): () for la in config.layers_in_yaml if la.protagonist == "layer"}
     is_by_layer = config.train.in_turn or any(la.player or la.within for _, la in layers.values())
 
+    chosen = {
+        name: (la.player, f"{key}.player") if la.player else (config.player, "player")
+        for name, (key, la) in layers.items()
+    }
+    readers = {
+        key: choice.name
+        for choice, key in chosen.values()
+        if "reading" in catalogue.parameters("player", choice.name, key)
+    }
+    if readers and config.train.in_turn:
+        raise BadInput(
+            f"train.in_turn: {min(readers.values())} moves all its layers at once. Unset the key."
+        )
+
     def players(reading: Found | None) -> Players:
         def player(choice: PlayerChoice, key: str, within: Any, layout: Layout) -> Rule:
             average = config.train.average
             return build_player(choice, key, within, layout, catalogue, rounds, average, reading)
 
         if not is_by_layer:
-            whole = reading if reading and config.model else layout
-            return player(config.player, "player", shared_set, whole)
-        return {
-            name: player(
-                layer.player or config.player,
-                f"{key}.player" if layer.player else "player",
-                sets[name],
-                {"*": ()} if name in layout else {},
-            )
-            for name, (key, layer) in layers.items()
+            all_layers = reading if reading and config.model else layout
+            return player(config.player, "player", shared_set, all_layers)
+        rules = {
+            name: player(choice, key, sets[name], {"*": ()} if name in layout else {})
+            for name, (choice, key) in chosen.items()
         }
+        if not readers or reading is None:
+            return rules
+        # A player that reads the model is one for all the layers that it is given.
+        parts = {name: key if key in readers else name for name, (_, key) in chosen.items()}
+        return _partitioned(reading, parts, {parts[name]: rule for name, rule in rules.items()})
 
-    takes = catalogue.parameters("player", config.player.name, "player")
-    if "reading" in takes and is_by_layer:
-        raise BadInput(
-            f"player: {config.player.name} chooses every layer's rule itself, so no layer can have "
-            f"its own player or set, or move in turn."
-        )
     penalties = {name: _penalty(la.penalty or config.penalty) for name, (_, la) in layers.items()}
-    first = None if config.model or "reading" in takes else players(None)
+    first = None if config.model or readers else players(None)
     with blame("player"):
         return Game(
             setup.adapter,

@@ -59,6 +59,8 @@ def movement_warnings(
     layers = experiment.game.roster(experiment.shapes)
     found = suspects(layers, {name: moved[name] for name in experiment.players}, rounds)
     still = [own.layer for own in found if not own.factor]
+    if experiment.origin is not None:  # freezing layers is the usual way to fine-tune
+        still = [name for name in still if experiment.players[name] != "still"]
     said = [_stood_still(still)] if still else []
     if experiment.origin is None:  # a fresh layer is meant to move further than trained ones
         said += [_out_of_step(own) for own in found if own.factor]

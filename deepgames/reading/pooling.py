@@ -1,0 +1,81 @@
+"""Whether a loss is a mean over its examples, so that it can be found a part at a time."""
+
+import jax
+import numpy as np
+
+from deepgames.reading import graph as crossings
+from deepgames.reading import operations as ops
+from deepgames.reading.graph import Node, Value
+from deepgames.reading.trace import Trace
+
+_REDUCING = ("reduce_", "arg", "cum", "sort")
+_ADDING = frozenset("add add_any sub neg reduce_sum stack concatenate slice".split())
+_LINEAR = _ADDING | ops.UNCHANGED | ops.RESHAPING | crossings.CROSSINGS
+
+
+def _pools(node: Node, trace: Trace) -> bool:
+    """Whether it runs along the axis that counts examples."""
+    axes = [trace.origins.example_axis.get(value) for value in node.inputs]
+    if node.name == "dot_general":
+        return any(axes[place] in ops.dot_axes(node, place)[2] for place in (0, 1))
+    along = node.params.get("axes", [node.params.get("axis", node.params.get("dimension", -1))])
+    return node.name.startswith(_REDUCING) and axes[0] in along
+
+
+def _pairs(node: Node, trace: Trace) -> bool:
+    """Whether each example meets each other one in it, as in a contrastive loss."""
+    if node.name not in ops.ELEMENTWISE | {"dot_general"}:
+        return False
+    axes = [trace.origins.example_axis.get(value) for value in node.inputs]
+    after = (ops.axes_after(node, at, axis) for at, axis in enumerate(axes) if axis is not None)
+    return len({axis for own in after for axis in own}) > 1
+
+
+def _mixes_examples(trace: Trace) -> str | None:
+    """The first operation on the way to the loss that is not linear in the examples' sums."""
+    top = trace.graph.top
+    of_data, pooled, faults = set(top.inputs[len(trace.paths) :]), set[Value](), dict[Value, str]()
+    for node in trace.graph.order:
+        sources = [value for value in node.inputs if value in of_data]
+        if not sources:
+            continue
+        of_data.update(node.outputs)
+        fault = next((faults[value] for value in sources if value in faults), None)
+        if _pairs(node, trace):
+            fault = fault or node.name
+        elif pooled.intersection(sources):
+            pooled.update(node.outputs)
+            is_divided = node.name == "div" and sources == node.inputs[:1]
+            is_scaled = len(sources) == 1 and (is_divided or node.name in ("mul", "dot_general"))
+            if not (is_scaled or node.name in _LINEAR and pooled.issuperset(sources)):
+                fault = fault or node.name
+        elif _pools(node, trace) or (node.name == "reduce_sum" and node.outputs[0].size == 1):
+            pooled.update(node.outputs)
+            fault = fault or (None if node.name in ("reduce_sum", "dot_general") else node.name)
+        if fault:
+            faults.update(dict.fromkeys(node.outputs, fault))
+    return faults.get(top.outputs[0])
+
+
+def _factors(trace: Trace) -> list[float]:
+    """The plain numbers that it multiplies or divides by."""
+    scaling = (node for node in trace.graph.order if node.name in ("mul", "div"))
+    known = (trace.graph.constants.get(_source(v)) for node in scaling for v in node.inputs)
+    plain = (own for own in known if own is not None and not isinstance(own, jax.core.Tracer))
+    return sorted(np.asarray(own).item() for own in plain if np.size(own) == 1)
+
+
+def _source(value: Value) -> Value:
+    while value.maker and value.maker.name in ops.UNCHANGED | ops.RESHAPING:
+        value = value.maker.inputs[0]
+    return value
+
+
+def why_not_a_mean(part: Trace, whole: Trace) -> str | None:
+    """From a loss's traces on part of a batch and on all of it. None if nothing is amiss."""
+    if operation := _mixes_examples(whole):
+        what = "divides by" if operation == "div" else f"takes the {operation} of"
+        return f"it {what} something that depends on the whole batch"
+    if _factors(part) == _factors(whole):
+        return "it never divides by the number of examples"
+    return None
