@@ -11,7 +11,7 @@ import pandas as pd
 import pytest
 
 from deepgames import lab
-from deepgames.lab.store.checkpoints import read_checkpoint, save_checkpoint
+from deepgames.lab.store.checkpoints import Saving, read_checkpoint
 from tests.lab.runs import checkpoint_rounds
 
 FRAME = pd.DataFrame({"x": np.arange(40) / 8, "y": ["a"] * 20 + ["b"] * 20})
@@ -57,7 +57,7 @@ def edit(path, old, new):
 def test_a_checkpoint_reads_back_under_any_legal_path(name, tmp_path):
     (folder := tmp_path / name / "run").mkdir(parents=True)
     for rounds in (1, 2):
-        save_checkpoint(folder, rounds, {"w": np.arange(3.0) * rounds}, {"rounds": rounds}, None)
+        Saving(folder, rounds, {"w": np.arange(3.0) * rounds}, {"rounds": rounds}, None).finish()
     stored = read_checkpoint(folder)
     assert stored.arrays["w"].tolist() == [0, 2, 4] and stored.progress == {"rounds": 2}
     assert os.listdir(folder / "checkpoints") == ["2"] and os.listdir(tmp_path) == [name]
@@ -77,16 +77,17 @@ def test_arrays_that_format_1_left_unmerged_under_brackets_are_recovered(tmp_pat
 
 
 def test_the_last_checkpoint_stays_if_the_next_cannot_be_read(tmp_path, monkeypatch):
-    save_checkpoint(tmp_path, 1, {"w": np.ones(2)}, {}, None)
+    Saving(tmp_path, 1, {"w": np.ones(2)}, {}, None).finish()
     save = ocp.CheckpointManager.save
 
     def save_badly(manager, step, **options):
         save(manager, step, **options)
+        manager.wait_until_finished()
         (manager.directory / str(step) / "state" / "manifest.ocdbt").unlink()
 
     monkeypatch.setattr(ocp.CheckpointManager, "save", save_badly)
     with pytest.raises(OSError, match="Could not write a checkpoint"):
-        save_checkpoint(tmp_path, 2, {"w": np.zeros(2)}, {}, None)
+        Saving(tmp_path, 2, {"w": np.zeros(2)}, {}, None).finish()
     assert checkpoint_rounds(tmp_path) == [1]
     assert read_checkpoint(tmp_path).arrays["w"].tolist() == [1, 1]
 

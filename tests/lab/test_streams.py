@@ -2,6 +2,7 @@
 
 import tracemalloc
 
+import jax
 import numpy as np
 import pytest
 import scipy.sparse
@@ -121,7 +122,9 @@ def test_each_member_plays_its_own_epochs_across_blocks(folder):
     assert len(np.unique(np.concatenate(epochs), axis=0)) == 4
     engine = Engine(*members)
     state, losses, _ = engine.play(engine.start(), 0, 7)
-    engine.play(state, 7, 17)  # as when a divergence is looked for, rounds are played again
+    engine.play(
+        jax.tree.map(jax.numpy.copy, state), 7, 17
+    )  # as when a divergence is looked for, rounds are played again
     (kernels,) = next(iter(engine.play(state, 7, 17)[0].params.values())).values()
     np.testing.assert_allclose(kernels, [descended(one) for one in members], atol=1e-5)
     assert losses.shape == (2, 7)

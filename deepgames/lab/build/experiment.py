@@ -159,7 +159,7 @@ class Experiment:
             state = self.shapes
             jax.eval_shape(self.game.step, state, (x, y))
             advice = "Narrow the network, or choose a lighter player."
-            is_sharded = self.config.train.shard == "units"
+            is_sharded = self.config.train.shard in ("units", "all")
             size = size_in_bytes(state)
             require_device_memory("The game's state", size, 2, advice, may_be_sharded=is_sharded)
         return state

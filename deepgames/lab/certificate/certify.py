@@ -15,17 +15,29 @@ from deepgames.lab.build.precision import precision_that_runs
 from deepgames.lab.certificate import measures, past
 from deepgames.lab.certificate.headline import headline, headline_sentences
 from deepgames.lab.certificate.now import Now, what_could_be_saved
-from deepgames.lab.certificate.rerun import check_recording, plan_recording, rerun, why_no_search
+from deepgames.lab.certificate.rerun import (
+    check_recording,
+    difference,
+    plan_recording,
+    rerun,
+    why_no_search,
+)
 from deepgames.lab.certificate.sentences import Terms, comparators, health_warnings, sentences
 from deepgames.lab.config.bad_input import BadInput, blame
 from deepgames.lab.config.catalogue import Catalogue
-from deepgames.lab.store.checkpoints import read_checkpoint
+from deepgames.lab.store.checkpoints import kept_rounds, read_checkpoint
 from deepgames.lab.store.folder import FORMAT, plain, read_summary, write_json
 from deepgames.lab.store.formatting import skipping_warnings
 from deepgames.lab.store.reopening import reopen, require_unedited
 from deepgames.lab.train.engine import Engine
 from deepgames.units.ledger import skipped_rounds
 from deepgames.units.stand_ins import has_evaluation_weights
+
+AGREEMENT = 1e-3  # a replay that is this close to the run gives the three digits that are reported
+_WHY_REPLAYS_DIFFER = (
+    "Training magnifies differences in rounding, which arise on a GPU, on another machine or "
+    "version, and in a sweep"
+)
 
 
 def _fit(experiment: Experiment, score: dict[str, float]) -> tuple[float, float]:
@@ -39,16 +51,12 @@ def _fit(experiment: Experiment, score: dict[str, float]) -> tuple[float, float]
     return score["loss"], float(np.var(np.asarray(y), axis=0, dtype=np.float64).sum())
 
 
-def _same_weights(a: GameState, b: GameState) -> bool:
-    return jax.tree.all(jax.tree.map(np.array_equal, a.params, b.params))
-
-
 def _gaps(experiment: Experiment, state: GameState, x64: bool) -> Now:
     with jax.enable_x64(x64), blame("certify.nash"):  # JAX's settings are a thread's own
         return what_could_be_saved(experiment, state)
 
 
-def _caveats(experiment: Experiment, summary: dict[str, Any], repeats: bool | None) -> list[str]:
+def _caveats(experiment: Experiment, summary: dict[str, Any], apart: float | None) -> list[str]:
     """What a reader should know of how the run, or its replay, came about."""
     said = list(experiment.catalogue.warnings)
     if summary["status"] != "finished":
@@ -78,12 +86,16 @@ def _caveats(experiment: Experiment, summary: dict[str, Any], repeats: bool | No
             f"unless certify.at_round says otherwise, this is of the last weights, and not of the "
             f"best, which are those of round {summary['best_round']}."
         )
-    if repeats is False:
+    if apart and apart <= AGREEMENT:
         said.append(
-            "replaying the run did not give its weights bit for bit, as happens on another "
-            "machine or version, or after a sweep. Figures that need past rounds, such as what a "
-            "unit could have saved, are those of the replay, from the same seed. The gaps and the "
-            "external regrets are those of the stored run."
+            f"the replay was rounded differently from the run, and its weights and regrets are "
+            f"within {apart:.1g} of the run's, as a share of their size. Figures that only the "
+            f"replay has, such as what a unit could have saved, hold to about that."
+        )
+    elif apart:
+        said.append(
+            f"the replay did not repeat the run, so it was not used, and figures that need past "
+            f"rounds are left out. {_WHY_REPLAYS_DIFFER}."
         )
     return said
 
@@ -119,12 +131,16 @@ def certify(
     if stored is None or not stored.progress["rounds"]:
         raise BadInput(f"{folder} has no checkpoint after any round, so nothing can be certified.")
     require_unedited(stored, experiment.config, experiment.rounds, experiment.catalogue)
-    state, played = stored.state(experiment.check()), stored.progress["rounds"]
+    played, kept = stored.progress["rounds"], kept_rounds(folder)
     at_round = experiment.config.certify.at_round or played
     if at_round > played:
         raise BadInput(f"certify.at_round: the run has only {played:,} rounds.")
-    if at_round < played and not experiment.config.certify.replay:
-        raise BadInput("certify.at_round needs a replay, so leave certify.replay true.")
+    # The first checkpoint from that round on is what a replay is checked against.
+    stored = read_checkpoint(folder, min(rounds for rounds in kept if rounds >= at_round)) or stored
+    state, is_kept = stored.state(experiment.check()), stored.rounds == at_round
+    choices = f"Give a round that has a checkpoint: {', '.join(map(str, kept))}."
+    if not is_kept and not experiment.config.certify.replay:
+        raise BadInput(f"certify.at_round needs a replay, but certify.replay is false. {choices}")
     engine = Engine(experiment)
     online_loss = stored.progress["loss_sum"] / stored.progress["examples"]
     check_recording(experiment, with_hindsight=False)
@@ -135,14 +151,24 @@ def certify(
             return beside.submit(_gaps, experiment, engine.evaluated(state), jax.enable_x64.value)
 
         recording = experiment.config.certify.replay and plan_recording(experiment, state, at_round)
-        gaps, repeats = begin_gaps(state) if at_round == played else None, None
+        gaps, apart = begin_gaps(state) if is_kept else None, None
         run = rerun(engine, at_round, recording) if recording else None
         ledger = state.links["ledger"]
-        if run and gaps:
-            repeats = _same_weights(run.final, state)
+        if run and is_kept:
+            apart = difference(experiment, run.final, state)
             # A format-1 ledger lacks some sums, which an identical replay has.
-            ledger = run.ledgers[-1] if repeats else ledger
+            ledger = run.ledgers[-1] if apart == 0 else ledger
+            run = run if apart <= AGREEMENT else None
         elif run:
+            ended, *_ = engine.play(
+                jax.device_put(run.final, may_alias=False), at_round, stored.rounds
+            )
+            if (apart := difference(experiment, ended, state)) > AGREEMENT:
+                raise BadInput(
+                    f"certify.at_round: a replay does not lead to the run's checkpoint of round "
+                    f"{stored.rounds:,}, so its weights after round {at_round:,} are not the "
+                    f"run's. {_WHY_REPLAYS_DIFFER}. {choices}"
+                )
             state, ledger, online_loss = run.final, run.ledgers[-1], run.online_loss
         gaps = gaps or begin_gaps(state)
         if run:
@@ -164,13 +190,14 @@ def certify(
     }
     skipped = skipped_rounds(run.final if run else state).item()
     health = health_warnings(gates, *_fit(experiment, score))
-    caveats = [*_caveats(experiment, summary, repeats), *skipping_warnings(skipped)]
+    caveats = [*_caveats(experiment, summary, apart), *skipping_warnings(skipped)]
     caveats = [f"Warning: {text}" for text in caveats]
     certificate = {
         "format": FORMAT,
         "at_round": at_round,
         "headline": headline(experiment, now, history, online_loss, score["loss"]),
-        "replay_is_identical": repeats,
+        "replay_is_identical": None if apart is None else apart == 0,
+        "replay_difference": apart,
         "skipped_rounds": skipped,
         "train_examples": len(experiment.source.evaluated["train"]),
         "train_loss": score["loss"],

@@ -1,4 +1,7 @@
-"""Three ways to play a run's rounds again while a watcher takes notes, all with the run's bits."""
+"""Three ways to play a run's rounds again while a watcher takes notes.
+
+Each may use up the state that it is given. Whether it repeats the run is for `certify` to check.
+"""
 
 import functools
 from collections.abc import Callable
@@ -49,12 +52,13 @@ def in_blocks(engine: Engine, watch: Watch) -> Replay:
         return jax.lax.fori_loop(0, count, one_round, notes)
 
     def replay(state: GameState, notes: Any, first: int, stop: int) -> tuple[GameState, Any]:
-        for start in range(first, stop, block):
-            for arrays, (table,), count in engine.feed.pieces(start, min(start + block, stop)):
-                if not programs:
-                    programs.append(compiled(play, engine.options, state, arrays, table, count))
-                state, stack = programs[0](state, arrays, table, count)
-                notes = look(jax.block_until_ready(notes), state, stack, arrays, table, count)
+        while first < stop:
+            arrays, (table,), count = engine.feed.piece(first, min(first + block, stop))
+            if not programs:
+                programs.append(compiled(play, engine.options, state, arrays, table, count))
+            state, stack = programs[0](state, arrays, table, count)
+            notes = look(jax.block_until_ready(notes), state, stack, arrays, table, count)
+            first += int(count)
         return state, notes
 
     return replay
@@ -66,7 +70,7 @@ def round_by_round(engine: Engine, watch: Watch) -> Replay:
 
     def replay(state: GameState, notes: Any, first: int, stop: int) -> tuple[GameState, Any]:
         for played in range(first, stop):
-            arrays, (table,), _ = next(engine.feed.pieces(played, played + 1))
+            arrays, (table,), _ = engine.feed.piece(played, played + 1)
             notes = watch(arrays, jax.block_until_ready(notes), state, table[0])
             state = engine.play(state, played, played + 1)[0]
         return state, notes
@@ -85,9 +89,12 @@ def unwatched(engine: Engine) -> Replay:
         if first == stop:
             return state, notes
         *others, (online, met, penalties) = notes
+        before = {name: np.array(own.rounds) for name, own in accounts(state).items()}
         after, losses, _ = engine.play(state, first, stop)
-        largest, before = np.append(0, np.sort(losses)[::-1].cumsum(dtype=float)), accounts(state)
-        woke = {n: np.subtract(own.rounds, before[n].rounds) for n, own in accounts(after).items()}
+        largest = np.append(0, np.sort(losses)[::-1].cumsum(dtype=float))
+        woke = {
+            name: np.subtract(own.rounds, before[name]) for name, own in accounts(after).items()
+        }
         terms = losses @ engine.source.round_sizes(first, stop), {n: largest[woke[n]] for n in met}
         online, met = add((online, met), terms)
         return after, (*others, Tally(online, met, penalties))

@@ -145,8 +145,31 @@ class Rerun:
         return float(self.tally.online.value / self.final.examples.value)
 
 
+def difference(experiment: Experiment, replayed: GameState, stored: GameState) -> float:
+    """How far a replay is from the run, as a share of the run's figures, in the worst layer.
+
+    Weights alone would not do, since two plays can reach the same weights by different ways.
+    """
+    layers, regret = experiment.game.roster(stored), quick_jit(waking_regret)
+
+    def figures(state: GameState) -> list[list[jax.Array]]:
+        regrets = regret(state.links["ledger"]).values()
+        return [*layers.group(state.params).values(), *([own] for own in regrets)]
+
+    def apart(mine: list[jax.Array], theirs: list[jax.Array]) -> float:
+        a, b = (np.concatenate([np.ravel(v) for v in own], dtype=float) for own in (mine, theirs))
+        differs = (a != b) & ~(np.isnan(a) & np.isnan(b))
+        if not differs.any():
+            return 0.0
+        with np.errstate(all="ignore"):
+            share = np.linalg.norm(a[differs] - b[differs]) / np.linalg.norm(b[np.isfinite(b)])
+        return np.inf if np.isnan(share) else float(share)
+
+    return max(map(apart, figures(replayed), figures(stored)))
+
+
 def rerun(engine: Engine, rounds: int, recording: Recording) -> Rerun:
-    """Rounds go through the run's own compiled step, so on the same machine every bit repeats."""
+    """Play the first `rounds` again from the seed. Their rounding may not be the run's."""
     experiment, game, source = engine.experiment, engine.experiment.game, engine.source
     state = engine.start()
     trackers, options = _trackers(experiment, state.params), experiment.config.certify
@@ -191,11 +214,12 @@ def rerun(engine: Engine, rounds: int, recording: Recording) -> Rerun:
     stops, ledgers, variables, cases = sorted(ends | kept), [], [], {}
     for start, stop in zip([0, *stops], stops, strict=False):
         state, notes = replay(state, notes, start, stop)
+        held = jax.device_put(state, may_alias=False)  # since the next rounds take its memory
         if stop in ends:
-            ledgers.append(state.links["ledger"])
-            variables.append(state.variables)
+            ledgers.append(held.links["ledger"])
+            variables.append(held.variables)
         if stop in kept:
-            cases[stop] = recording.case(_round_at(experiment, state, stop))
+            cases[stop] = recording.case(_round_at(experiment, held, stop))
     tracked, tape, monitors, tally = notes
     kept_up = evaluator.regrets(monitors), jax.device_get(tally), sample, cases
     return Rerun(sorted(ends), ledgers, variables, tracked, recording, tape, state, *kept_up)

@@ -118,7 +118,7 @@ class TrainConfig(Section):
     in_turn: bool = False
     average: bool = False
     checkpoint_seconds: Annotated[float, Field(ge=0)] = 60.0
-    shard: Literal["batch", "units", "members"] | None = None
+    shard: Literal["batch", "units", "all", "members"] | None = None
     precision: Literal["float32", "tensorfloat32", "bfloat16"] = "float32"
     quick_compile: bool = False
     tensorboard: bool = False

@@ -157,7 +157,7 @@ class Track:
             recorder.begin()
         engine.experiment = members[0]  # which says how long they play
         engine.take_up(members + members[-1:] * (len(engine.members) - len(members)))
-        next(engine.feed.pieces(0, 1))  # so that moving the data is not timed
+        engine.feed.piece(0, 1)  # so that moving the data is not timed
 
         def advance(at: int, _: int, loss: float) -> None:
             if self.on_progress:

@@ -1,13 +1,16 @@
 """The compiled parts of a run. Rounds run in scanned chunks, on examples that a feed supplies."""
 
+import itertools
 import time
-from collections.abc import Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
+from jax.extend import core
+from jaxtyping import PyTree
 
 from deepgames._xla.compiling import compiled, quick_options, unoptimised
 from deepgames.game.game import Game
@@ -16,15 +19,60 @@ from deepgames.game.state import GameState
 from deepgames.lab.build.experiment import Experiment
 from deepgames.lab.config.flat_keys import Key, number_at, with_numbers
 from deepgames.lab.train import feeding
-from deepgames.lab.train.placement import Placement, keys_as_data, keys_from_data
+from deepgames.lab.train.placement import Placement
 from deepgames.players.combinators import average_play
 from deepgames.reading.observing import with_shares
 from deepgames.units.memory import size_in_bytes
 from deepgames.units.stand_ins import evaluation_weights, has_evaluation_weights
-from deepgames.units.trees import Variables
+from deepgames.units.trees import Params, Variables
 
 CHUNK_ROUNDS = feeding.CHUNK_ROUNDS
-EVALUATION_BATCH = 250
+MOST_EVALUATED = 250  # examples at once
+EVALUATION_BYTES = 32_000_000  # of one activation, in a batch that is larger than training's
+# It hears of each chunk's losses and whether all is finite, and gives the most rounds for the next.
+OnChunk = Callable[[np.ndarray, np.ndarray], int]
+
+
+def _one_ahead(sent: Iterable[PyTree]) -> Iterator[PyTree]:
+    """Fetch each result once the next has been sent, so that the device always has work.
+
+    Sending further ahead would only fill its memory with examples that wait.
+    """
+    for result, _ in itertools.pairwise(itertools.chain(sent, [None])):
+        yield jax.device_get(result)
+
+
+def _widest(program: core.Jaxpr, examples: int) -> int:
+    """The bytes for one example, in the largest array whose size is a multiple of `examples`."""
+    found = [0]
+    for eqn in program.eqns:
+        arrays = [var.aval for var in eqn.outvars if isinstance(var.aval, jax.core.ShapedArray)]
+        found += [size_in_bytes(own) // examples for own in arrays if own.size % examples == 0]
+        found += [_widest(inner, examples) for inner in core.jaxprs_in_params(eqn.params)]
+    return max(found)
+
+
+def evaluation_size(experiment: Experiment, budget: int = EVALUATION_BYTES) -> int:
+    """As many examples as training holds at once, or more if their activations are small."""
+    source, prime = experiment.source, 251  # so that no other axis is taken for the examples'
+    most = min(MOST_EVALUATED, max(map(len, source.evaluated.values())))
+    part = max(source.batch_size // experiment.config.train.accumulate, 1)
+    if part >= most:
+        return most
+    x = jax.tree.map(
+        lambda own: jax.ShapeDtypeStruct((prime, *own.shape[1:]), own.dtype),
+        experiment.sample(1)[0],
+    )
+    forward = jax.make_jaxpr(experiment.setup.evaluate)(experiment.shapes.variables, x)
+    return int(np.clip(budget // max(_widest(forward.jaxpr, prime), 1), part, most))
+
+
+def _member_of(tree: PyTree, index: int) -> PyTree:
+    return jax.tree.map(lambda values: values[index], tree)
+
+
+def _with_member(state: GameState, index: int, own: GameState) -> GameState:
+    return jax.tree.map(lambda values, value: values.at[index].set(value), state, own)
 
 
 class Evaluation(NamedTuple):
@@ -42,16 +90,22 @@ class Engine:
         self,
         *members: Experiment,
         traced: Sequence[Key] = (),
-        evaluation_batch: int = EVALUATION_BATCH,
+        evaluation_bytes: int = EVALUATION_BYTES,
     ) -> None:
         self.experiment, self.traced, self.is_group = members[0], traced, len(members) > 1
         self.placement = Placement(self.experiment.config.train.shard)
-        self.source, self.evaluation_batch = self.experiment.source, evaluation_batch
+        self.source = self.experiment.source
+        sharing = self.placement.devices if self.placement.splits_batch else 1
+        size = evaluation_size(self.experiment, evaluation_bytes)
+        self.evaluation_batch = -(-size // sharing) * sharing
         self._state_sharding = self.placement.of_state(self.experiment.shapes, self.is_group)
         self._compiled: dict[str, Any] = {}
         self.options = quick_options() if self.experiment.config.train.quick_compile else {}
         self.compile_seconds, self.train_seconds = 0.0, 0.0  # since they were last handed over
         self.feed = feeding.feed_for(members, self.placement)
+        one = self.placement.of_state(self.experiment.shapes, False)
+        self._pick = jax.jit(_member_of, out_shardings=one)
+        self._put = jax.jit(_with_member, out_shardings=self._state_sharding, donate_argnums=0)
         self.take_up(members)
 
     def hand_over_seconds(self) -> tuple[float, float]:
@@ -73,31 +127,42 @@ class Engine:
         return jax.tree.map(lambda *each: np.stack(each), *trees) if self.is_group else trees[0]
 
     def member(self, tree: Any, index: int) -> Any:
-        return jax.tree.map(lambda values: values[index], tree) if self.is_group else tree
+        return _member_of(tree, index) if self.is_group else tree
 
     def _call(self, function: Any, own: Any, *shared: Any, **options: Any) -> Any:
         """Call `function(game, *own, *shared)`. Compiled ahead, it cannot recompile unnoticed."""
-        return self._program(function, own, *shared, **options)(self._numbers, own, shared)
+        program = self._program(function, own, *shared, **options)
+        return program(self._numbers, own[0], own[1:], shared)
 
     def _program(
-        self, function: Any, own: Any, *shared: Any, out: Any = None, brief: bool = False
+        self,
+        function: Any,
+        own: Any,
+        *shared: Any,
+        out: Any = None,
+        brief: bool = False,
+        donate: bool = False,
     ) -> Any:
-        """What is `brief` runs once, or seldom, and would take longer to optimise than to run."""
+        """What is `brief` runs once, or seldom, and would take longer to optimise than to run.
 
-        def one(numbers: dict[Key, Array], own: Any, shared: Any) -> Any:
+        To `donate` is to give up the memory of `own[0]` to the results.
+        """
+
+        def one(numbers: dict[Key, Array], head: Any, rest: Any, shared: Any) -> Any:
             first = self.experiment
             game = first.build(with_numbers(first.config, numbers))[1] if numbers else first.game
-            return function(game, *own, *shared)
+            return function(game, head, *rest, *shared)
 
-        name, arguments = function.__name__, (self._numbers, own, shared)
+        name, arguments = function.__name__, (self._numbers, own[0], own[1:], shared)
         if name not in self._compiled:
             began = time.perf_counter()
-            batched = jax.vmap(one, (0, 0, None)) if self.is_group else one
+            batched = jax.vmap(one, (0, 0, 0, None)) if self.is_group else one
             shardings: dict[str, Any] = (
                 {"out_shardings": out or self.placement.along()} if self.placement.mesh else {}
             )
             options = self.options or (unoptimised() if brief else {})
-            self._compiled[name] = compiled(jax.jit(batched, **shardings), options, *arguments)
+            jitted = jax.jit(batched, donate_argnums=(1,) if donate else (), **shardings)
+            self._compiled[name] = compiled(jitted, options, *arguments)
             self.compile_seconds += time.perf_counter() - began
         return self._compiled[name]
 
@@ -113,14 +178,17 @@ class Engine:
         playing, scoring = (
             program.memory_analysis()
             for program in (
-                self._program(self._chunk, [state, table], arrays, np.int32(0), out=out),
+                self._program(
+                    self._chunk, [state, table], arrays, np.int32(0), out=out, donate=True
+                ),
                 self._program(self._score, [state.variables, state.rounds], scored, rows),
             )
         )
         if playing is None:  # a backend need not say
             return size_in_bytes((state, state, arrays))
         busiest = max(
-            own.temp_size_in_bytes + own.output_size_in_bytes for own in (playing, scoring)
+            own.temp_size_in_bytes + own.output_size_in_bytes - own.alias_size_in_bytes
+            for own in (playing, scoring)
         )
         return playing.argument_size_in_bytes + busiest
 
@@ -128,18 +196,13 @@ class Engine:
         seeds = self.stack([np.uint32(one.config.seed) for one in self.members])
         return self._call(self.experiment.start, [seeds], out=self._state_sharding, brief=True)
 
-    def to_host(self, state: GameState) -> list[Any]:
-        """Each member's state in NumPy, with keys as their data."""
-        if jax.process_count() > 1:
-            state = jax.jit(keys_as_data, out_shardings=self.placement.along())(state)
-        found = jax.device_get(keys_as_data(state))
-        return [self.member(found, index) for index in range(len(self.members))]
+    def pick(self, state: GameState, index: int) -> GameState:
+        """A member's state, spread over the devices as a single run's would be."""
+        return self._pick(state, index) if self.is_group else state
 
-    def from_host(self, states: Sequence[Any]) -> GameState:
-        def load(_: Game, stored: Any) -> GameState:
-            return keys_from_data(stored, self.experiment.shapes)
-
-        return self._call(load, [self.stack(states)], out=self._state_sharding)
+    def put(self, state: GameState, index: int, own: GameState) -> GameState:
+        """`state`, which is donated, with `own` as a member's."""
+        return self._put(state, index, own) if self.is_group else own
 
     def _chunk(
         self, game: Game, state: GameState, table: Array, arrays: Any, rounds: Array
@@ -177,37 +240,43 @@ class Engine:
 
         return jax.lax.scan(scan_round, start, (jnp.arange(len(table)), table))
 
-    def play(self, state: GameState, first: int, stop: int) -> tuple[GameState, Any, Any]:
-        """Rounds [first, stop). Returns the state, each round's loss, and whether all is finite."""
+    def play(
+        self,
+        state: GameState,
+        first: int,
+        stop: int,
+        most: int = CHUNK_ROUNDS,
+        on_chunk: OnChunk | None = None,
+    ) -> tuple[GameState, np.ndarray, np.ndarray]:
+        """Rounds [first, stop), `most` at a time. `state` is donated, and cannot be used again.
+
+        If `on_chunk` gives 0, play ends with the chunk that has already been sent. Returns the
+        state, each round's loss, and whether all is finite.
+        """
         out = self._state_sharding, self.placement.along(), self.placement.along()
         began, compiling = time.perf_counter(), self.compile_seconds
-        found, counts = list[Any](), []
-        for arrays, tables, rounds in self.feed.pieces(first, stop):
-            jax.block_until_ready(state)  # or every piece would be held in the device's queue
-            own = [state, self.stack(tables)]
-            state, *figures = self._call(self._chunk, own, arrays, rounds, out=out)
-            found.append(figures)
-            counts.append(rounds)
-        losses, finite = zip(*jax.device_get(found), strict=True)
-        self.train_seconds += time.perf_counter() - began - (self.compile_seconds - compiling)
-        played = [own[..., :count] for own, count in zip(losses, counts, strict=True)]
-        return state, np.concatenate(played, axis=-1), np.all(finite, axis=0)
 
-    def last_good(self, state: GameState, first: int, stop: int, index: int) -> tuple[Any, int]:
-        """A member's state, on the host, before the round that broke it; and that round."""
-        while stop - first > 1:  # weights never recover, so bisect
-            middle = (first + stop) // 2
-            after, _, finite = self.play(state, first, middle)
-            if self.member(finite, index):
-                state, first = after, middle
-            else:
-                stop = middle
-        return self.to_host(state)[index], first
+        def send() -> Iterator[tuple[Array, Array, np.int32]]:
+            nonlocal state, first
+            while first < stop and most:
+                arrays, tables, rounds = self.feed.piece(first, min(first + most, stop))
+                own = [state, self.stack(tables)]
+                state, *figures = self._call(self._chunk, own, arrays, rounds, out=out, donate=True)
+                first += int(rounds)
+                yield *figures, rounds
+
+        losses, flags = [], []
+        for padded, finite, rounds in _one_ahead(send()):
+            losses.append(padded[..., :rounds])
+            flags.append(finite)
+            most = on_chunk(losses[-1], finite) if on_chunk else most
+        self.train_seconds += time.perf_counter() - began - (self.compile_seconds - compiling)
+        return state, np.concatenate(losses, axis=-1), np.all(flags, axis=0)
 
     def _score(
         self, game: Game, variables: Variables, played: Array, arrays: Any, rows: Array
     ) -> Any:
-        x, y = self.source.batch(arrays, rows, played - 1)
+        x, y = self.placement.of_batch(self.source.batch(arrays, rows, played - 1))
         setup = self.experiment.setup
         collections = {name: tree for name, tree in variables.items() if name != "params"}
         outputs, shares = with_shares(
@@ -228,14 +297,16 @@ class Engine:
         # The last batch is filled with repeats, which the means leave out.
         batches = np.resize(rows, (-(-len(rows) // self.evaluation_batch), self.evaluation_batch))
         own = [state.variables, state.rounds]
-        fed = self.feed.batches(batches)
-        scores = [jax.device_get(self._call(self._score, own, *batch)) for batch in fed]
-        figures, shares = zip(*scores, strict=True)
+        scores = (self._call(self._score, own, *batch) for batch in self.feed.batches(batches))
+        figures, most_awake = [], dict[str, np.ndarray]()
+        for found, shares in _one_ahead(scores):
+            figures.append(found)
+            most_awake = jax.tree.map(np.maximum, shares, most_awake or shares)
 
         def mean(*parts: np.ndarray) -> np.ndarray:
             return np.concatenate(parts, axis=-1)[..., : len(rows)].mean(axis=-1, dtype=np.float64)
 
-        dead = jax.tree.map(lambda *each: 1.0 - np.sign(np.max(each, axis=0)), *shares)
+        dead = jax.tree.map(lambda share: 1.0 - np.sign(share), most_awake)
         return Evaluation(jax.tree.map(mean, *figures), dead)
 
     def standings(self, state: GameState) -> dict[str, dict[str, np.ndarray]]:
@@ -244,17 +315,21 @@ class Engine:
     def evaluated(self, state: GameState) -> GameState:
         """The state with the weights that the network is to be judged by."""
 
-        def evaluate(game: Game, state: GameState) -> GameState:
-            return state.replace(params=evaluation_weights(state, state.params, state))
+        def evaluate(game: Game, state: GameState) -> Params:
+            return evaluation_weights(state, state.params, state)
 
-        if not has_evaluation_weights(state):
-            return state
-        return self._call(evaluate, [state], out=self._state_sharding)
+        return self._with_weights(evaluate, state) if has_evaluation_weights(state) else state
 
     def averaged(self, state: GameState) -> GameState:
         """The state with each unit playing the average of its waking plays."""
 
-        def average(game: Game, state: GameState) -> GameState:
-            return state.replace(params=average_play(state, state.params, layout=state))
+        def average(game: Game, state: GameState) -> Params:
+            return average_play(state, state.params, layout=state)
 
-        return self._call(average, [state], out=self._state_sharding)
+        return self._with_weights(average, state)
+
+    def _with_weights(
+        self, weights: Callable[[Game, GameState], Params], state: GameState
+    ) -> GameState:
+        out = getattr(self._state_sharding, "params", self._state_sharding)
+        return state.replace(params=self._call(weights, [state], out=out))

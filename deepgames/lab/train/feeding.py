@@ -51,18 +51,18 @@ class ResidentFeed:
 
     @functools.cached_property
     def _arrays(self) -> Any:
-        return jax.device_put(self.source.resident, self.placement.along())
+        return self.placement.put_everywhere(self.source.resident)
 
     def stand_in(self, evaluated: int | None = None) -> Any:
         """The shapes of the arrays of a piece, or of a batch of `evaluated` examples."""
         shapes = jax.eval_shape(lambda own: own, self.source.resident)
         return self.placement.placed(shapes, self.placement.along())
 
-    def pieces(self, first: int, stop: int) -> Iterator[Piece]:
-        for at in range(first, stop, CHUNK_ROUNDS):
-            end = min(at + CHUNK_ROUNDS, stop)
-            tables = [_padded(self.source.rows(seed, at, end), CHUNK_ROUNDS) for seed in self.seeds]
-            yield Piece(self._arrays, tables, np.int32(end - at))
+    def piece(self, first: int, stop: int) -> Piece:
+        """As many of the rounds [first, stop) as one call can play."""
+        stop = min(first + CHUNK_ROUNDS, stop)
+        tables = [_padded(self.source.rows(seed, first, stop), CHUNK_ROUNDS) for seed in self.seeds]
+        return Piece(self._arrays, tables, np.int32(stop - first))
 
     def batches(self, table: np.ndarray) -> Iterator[tuple[Any, np.ndarray]]:
         """For each row of the table, arrays and the rows in them."""
@@ -129,14 +129,12 @@ class StreamedFeed:
             self._number = number
         return self._block
 
-    def pieces(self, first: int, stop: int) -> Iterator[Piece]:
+    def piece(self, first: int, stop: int) -> Piece:
         length = self.table_rounds
-        while first < stop:
-            number, into = divmod(first, length)
-            (arrays, tables), count = self._fetch(number), min(length - into, stop - first)
-            tables = [_padded(own[into : into + count], length) for own in tables]
-            yield Piece(arrays, tables, np.int32(count))
-            first += count
+        number, into = divmod(first, length)
+        (arrays, tables), count = self._fetch(number), min(length - into, stop - first)
+        tables = [_padded(own[into : into + count], length) for own in tables]
+        return Piece(arrays, tables, np.int32(count))
 
     def batches(self, table: np.ndarray) -> Iterator[tuple[Any, np.ndarray]]:
         rows = np.arange(table.shape[1], dtype=np.int32)

@@ -11,9 +11,9 @@ import numpy as np
 from deepgames.lab.build.experiment import Experiment
 from deepgames.lab.config.bad_input import BadInput
 from deepgames.lab.config.flat_keys import Key, flatten, may_be_traced, with_numbers
-from deepgames.lab.train.engine import EVALUATION_BATCH, Engine
+from deepgames.lab.train.engine import EVALUATION_BYTES, Engine
 from deepgames.lab.train.placement import Placement
-from deepgames.units.memory import accelerator_memory, host_memory, readable, size_in_bytes
+from deepgames.units.memory import accelerator_memory, host_memory, readable
 
 MAX_GROUP = 64
 ROW_BYTES = 1000  # on the host, for each unit's row while units.csv is written
@@ -45,8 +45,17 @@ def _need(engine: Engine) -> tuple[int, int]:
     """Bytes needed and bytes held, on the device or on the host, whichever is the fuller."""
     experiment, device = engine.experiment, accelerator_memory()
     units = sum(layer.units for layer in experiment.game.roster(experiment.shapes).values())
-    # A checkpoint is written from one copy of the state, and read back into another.
-    writing = (1 + len(engine.members)) * size_in_bytes(experiment.shapes) + ROW_BYTES * units
+    # The host keeps its devices' shares of the state to go back to, and as many again for members
+    # that wait. One member's is copied for a checkpoint, and read back.
+    shapes, placement = experiment.shapes, engine.placement
+    placed = jax.tree.leaves(placement.placed(shapes, placement.of_state(shapes, False)))
+    share = sum(
+        math.prod(own.sharding.shard_shape(own.shape) if own.sharding else own.shape)
+        * own.dtype.itemsize
+        for own in placed
+    )
+    copies = 2 * len(engine.members) / (placement.devices if placement.shard == "members" else 1)
+    writing = math.ceil((copies + 2) * share * placement.local_devices) + ROW_BYTES * units
     on_host = engine.feed.host_bytes + writing
     if device is None:
         return on_host + engine.device_bytes() * engine.placement.local_devices, host_memory()
@@ -58,7 +67,7 @@ def fitted(family: Family, experiments: Sequence[Experiment]) -> tuple[Engine, l
 
     Groups are equally long, the last filled up with repeats.
     """
-    members, most, evaluated = family.members, MAX_GROUP, EVALUATION_BATCH
+    members, most, evaluated = family.members, MAX_GROUP, EVALUATION_BYTES
     first = experiments[members[0]]
     placement = Placement(first.config.train.shard)
     step = placement.devices if placement.shard == "members" and len(members) > 1 else 1
@@ -67,14 +76,14 @@ def fitted(family: Family, experiments: Sequence[Experiment]) -> tuple[Engine, l
         groups = [members[at : at + size] for at in range(0, len(members), size)]
         groups[-1] += groups[-1][-1:] * (size - len(groups[-1]))
         own = [experiments[index] for index in groups[0]]
-        engine = Engine(*own, traced=family.traced, evaluation_batch=evaluated)
+        engine = Engine(*own, traced=family.traced, evaluation_bytes=evaluated)
         needed, held = _need(engine)
         if needed <= held:
             return engine, groups
         if size > step:
             most = max(min(size * held // needed, size - step), 1)
-        elif evaluated > first.source.batch_size:
-            evaluated = first.source.batch_size
+        elif evaluated:
+            evaluated = 0
         else:
             raise BadInput(
                 f"This run needs {readable(needed)} for its data, its state and its compiled "

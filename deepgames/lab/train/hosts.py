@@ -1,18 +1,15 @@
-"""What several hosts need in order to write one folder's checkpoints together."""
+"""What several hosts need in order to agree on their data and on their folder."""
 
 import os
 import secrets
-from collections.abc import Callable
 from pathlib import Path
-from typing import Any
 
 import jax
 import numpy as np
 from jax.experimental import multihost_utils
 
-from deepgames.game.state import GameState
-from deepgames.lab.train.engine import Engine
-from deepgames.lab.train.placement import anyone, is_writer, keys_as_data
+from deepgames.lab.config.bad_input import BadInput
+from deepgames.lab.train.placement import anyone, is_writer
 
 PROBE = ".hosts"
 
@@ -41,9 +38,7 @@ def is_shared(folder: Path) -> bool:
     return not is_unseen
 
 
-def member_on_devices(engine: Engine) -> Callable[[GameState, int], Any]:
-    """A function that picks out a member's state, with keys as their data, and leaves it spread."""
-    return jax.jit(
-        lambda state, index: engine.member(keys_as_data(state), index),
-        out_shardings=engine.placement.of_state(engine.experiment.shapes, False),
-    )
+def require_one_data_set(fingerprint: str) -> None:
+    """Each host feeds its own devices, so nothing else would notice that their data differ."""
+    if any(anyone(first_hosts(fingerprint) != fingerprint)):
+        raise BadInput("The hosts have different data. Give each a copy of the same files.")

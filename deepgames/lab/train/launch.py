@@ -13,9 +13,9 @@ from deepgames.lab.store.checkpoints import read_checkpoint
 from deepgames.lab.store.folder import create_folder, read_summary, refuse_existing, sole_writer
 from deepgames.lab.store.reopening import require_same_data, require_unedited
 from deepgames.lab.train.grouping import Family, fitted
-from deepgames.lab.train.hosts import first_hosts, is_shared
+from deepgames.lab.train.hosts import first_hosts, is_shared, require_one_data_set
 from deepgames.lab.train.loop import OnProgress, stop_on_signal, train
-from deepgames.lab.train.placement import anyone, is_writer, keys_as_data
+from deepgames.lab.train.placement import Placement, anyone, host_copy, is_writer
 from deepgames.lab.train.recorder import Progress, Recorder
 
 
@@ -70,7 +70,9 @@ def recover(experiment: Experiment, folder: Path) -> Recorder:
     if (summary["status"] == "finished" and is_complete) or summary["status"] == "diverged":
         recorder.summary = summary
     else:
-        recorder.stored = jax.device_get(keys_as_data(stored.state(experiment.shapes)))
+        shapes, placement = experiment.shapes, Placement(experiment.config.train.shard)
+        like = placement.placed(shapes, placement.of_state(shapes, False))
+        recorder.stored = host_copy(stored.state(like))
     return recorder
 
 
@@ -95,6 +97,8 @@ def play_all(
     anyone(False)  # no host may write until every host has read
     total, done = sum(recorders[index].experiment.rounds for index in unfinished), 0
     experiments = [recorder.experiment for recorder in recorders]
+    if jax.process_count() > 1:
+        require_one_data_set("".join(one.source.fingerprint for one in experiments))
     ready = [fitted(family, experiments) for family in planned if unfinished & {*family.members}]
     with stop_on_signal() as stop_asked, one_lapack_thread():
         for index in sorted(unfinished):

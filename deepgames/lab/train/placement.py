@@ -1,17 +1,17 @@
 """Where a run's arrays live: one device, or a mesh over all of them. XLA does the rest."""
 
+import math
 from typing import Any
 
 import jax
 import numpy as np
 from jax.experimental import multihost_utils
-from jax.sharding import AxisType, NamedSharding, PartitionSpec
+from jax.sharding import Mesh, NamedSharding, PartitionSpec
+from jaxtyping import PyTree
 
 from deepgames.lab.config.bad_input import BadInput
 from deepgames.units.population import PopulationState, unit_axes
 from deepgames.units.trees import is_key
-
-AXIS = "devices"
 
 
 def is_writer() -> bool:
@@ -25,30 +25,89 @@ def anyone(*flags: bool) -> list[bool]:
     return multihost_utils.process_allgather(np.array(flags)).any(axis=0).tolist()
 
 
-def keys_as_data(tree: Any) -> Any:
-    return jax.tree.map(lambda leaf: jax.random.key_data(leaf) if is_key(leaf) else leaf, tree)
+def host_copy(tree: PyTree) -> PyTree:
+    """A copy in the hosts' memory, with keys as their data. Each holds only its devices' shards.
+
+    It is made in the devices' queue, so nobody waits, and `tree` may be donated at once.
+    """
+    plain = jax.tree.map(lambda leaf: jax.random.key_data(leaf) if is_key(leaf) else leaf, tree)
+    return jax.tree.map(lambda leaf: _copied_to("pinned_host", leaf), plain)
 
 
-def keys_from_data(tree: Any, like: Any) -> Any:
-    return jax.tree.map(
-        lambda v, old: jax.random.wrap_key_data(v) if is_key(old) else v, tree, like
-    )
+def device_copy(tree: PyTree, like: PyTree) -> PyTree:
+    """From a `host_copy`, with the kinds of key that `like` has."""
+
+    def copy(leaf: jax.Array, wanted: jax.ShapeDtypeStruct) -> jax.Array:
+        leaf = _copied_to("device", leaf)
+        return jax.random.wrap_key_data(leaf, dtype=wanted.dtype) if is_key(wanted) else leaf
+
+    return jax.tree.map(copy, tree, like)
+
+
+def _copied_to(memory: str, array: jax.Array) -> jax.Array:
+    sharding = array.sharding.with_memory_kind(memory)
+    if array.is_fully_addressable:
+        return jax.device_put(array, sharding, may_alias=False)
+    shards = [_copied_to(memory, shard.data) for shard in array.addressable_shards]
+    return jax.make_array_from_single_device_arrays(array.shape, sharding, shards)
+
+
+def gathered(tree: PyTree) -> PyTree[np.ndarray]:
+    """Whole, on every host. Arrays pass through the devices one at a time."""
+
+    def gather(array: jax.Array) -> np.ndarray:
+        if array.is_fully_addressable:
+            return np.asarray(array)
+        return multihost_utils.process_allgather(_copied_to("device", array), tiled=True)
+
+    return jax.tree.map(gather, tree)
+
+
+def _prime_factors(number: int) -> list[int]:
+    least = next((factor for factor in range(2, number) if number % factor == 0), None)
+    return [number] if least is None else [least, *_prime_factors(number // least)]
 
 
 class Placement:
+    """The mesh has an axis for each prime factor of the number of devices.
+
+    So an array that cannot be split among them all, such as 12 odd matrices on 8, is split in part.
+    """
+
     def __init__(self, shard: str | None) -> None:
         if shard is None and jax.process_count() > 1:
-            raise BadInput("train.shard: with several hosts, set it to batch, units or members.")
+            raise BadInput("train.shard: with several hosts, give batch, units, all or members.")
         self.shard, self.devices = shard, jax.device_count() if shard else 1
         self.local_devices = jax.local_device_count() if shard else 1
-        self.mesh = jax.make_mesh((self.devices,), (AXIS,), (AxisType.Auto,)) if shard else None
+        self.splits_batch = shard in ("batch", "all")
+        self._axes = {f"devices{i}": size for i, size in enumerate(_prime_factors(self.devices))}
+        # Not `jax.make_mesh`, which refuses GPUs on several hosts, as they are of several slices.
+        grid = np.reshape(np.array(jax.devices()[: self.devices]), list(self._axes.values()))
+        self.mesh = Mesh(grid, tuple(self._axes)) if shard else None
+
+    def _sharding(self, *spec: tuple[str, ...] | None) -> NamedSharding | None:
+        return None if self.mesh is None else NamedSharding(self.mesh, PartitionSpec(*spec))
 
     def along(self, axis: int | None = None) -> NamedSharding | None:
-        spec = PartitionSpec() if axis is None else PartitionSpec(*[None] * axis, AXIS)
-        return None if self.mesh is None else NamedSharding(self.mesh, spec)
+        return self._sharding(*([] if axis is None else [*[None] * axis, tuple(self._axes)]))
+
+    def _by_shape(self, shape: tuple[int, ...], is_group: bool) -> NamedSharding | None:
+        """As many ways as it divides, along as few axes as can be, and the longest first."""
+        spec, free = dict[int, tuple[str, ...]](), dict(self._axes)
+        for axis in sorted(
+            range(len(shape)), key=lambda i: (-math.gcd(shape[i], self.devices), -shape[i], -i)
+        ):
+            length = shape[axis]
+            for name, size in list(free.items()):
+                if length and length % size == 0:
+                    length //= free.pop(name)
+                    spec[axis] = (*spec.get(axis, ()), name)
+        return self._sharding(*[None] * is_group, *map(spec.get, range(len(shape))))
 
     def of_state(self, shapes: Any, is_group: bool) -> Any:
         """A sharding for each leaf of one member's state, or one for them all."""
+        if self.shard == "all":
+            return jax.tree.map(lambda leaf: self._by_shape(leaf.shape, is_group), shapes)
         if self.shard != "units":
             return self.along(0 if self.shard == "members" and is_group else None)
 
@@ -75,13 +134,13 @@ class Placement:
     def of_batch(self, batch: Any, is_streamed: bool = False) -> Any:
         if self.shard == "units" and is_streamed:  # it arrives divided, and every device needs all
             return jax.lax.with_sharding_constraint(batch, self.along())
-        if self.shard != "batch":
+        if not self.splits_batch:
             return batch
         return jax.lax.with_sharding_constraint(batch, self.along(0))
 
     def of_columns(self, width: int) -> NamedSharding | None:
         """For a block of batches [rounds, width, ...], which devices divide if they can."""
-        divides = self.shard in ("batch", "units") and width % self.devices == 0
+        divides = self.shard in ("batch", "units", "all") and width % self.devices == 0
         return self.along(1 if divides else None)
 
     def own_columns(self, width: int) -> np.ndarray:
@@ -91,6 +150,14 @@ class Placement:
             return columns
         held: Any = sharding.addressable_devices_indices_map((1, width)).values()
         return np.unique([columns[index[1]] for index in held])
+
+    def put_everywhere(self, tree: PyTree[np.ndarray]) -> PyTree[jax.Array]:
+        """`jax.device_put` would first gather every host's copy, to see that they are equal."""
+        if (sharding := self.along()) is None:
+            return jax.device_put(tree)
+        return jax.tree.map(
+            lambda own: jax.make_array_from_process_local_data(sharding, own, own.shape), tree
+        )
 
     def put_columns(self, own: Any, width: int) -> Any:
         """The block on the devices, from each host's own columns."""

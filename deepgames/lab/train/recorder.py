@@ -1,7 +1,9 @@
 """Keeping one run's folder up to date as it is played."""
 
 import dataclasses
+import functools
 import os
+from concurrent.futures import Future, ThreadPoolExecutor
 from pathlib import Path
 from typing import Any
 
@@ -9,11 +11,12 @@ import jax
 import numpy as np
 import pandas as pd
 
+from deepgames.game.state import GameState
 from deepgames.lab.build.experiment import Experiment
 from deepgames.lab.build.precision import precision_that_runs
 from deepgames.lab.config.flat_keys import fixed_rules
 from deepgames.lab.store import history
-from deepgames.lab.store.checkpoints import save_checkpoint
+from deepgames.lab.store.checkpoints import Saving, key_kinds
 from deepgames.lab.store.folder import (
     FORMAT,
     append_rows,
@@ -29,12 +32,14 @@ from deepgames.lab.store.tensorboard import log_to_tensorboard
 from deepgames.lab.train import summaries
 from deepgames.lab.train.diagnosis import movement_warnings
 from deepgames.lab.train.engine import Evaluation
-from deepgames.lab.train.placement import is_writer
+from deepgames.lab.train.placement import device_copy, gathered, host_copy, is_writer
 from deepgames.lab.train.stopping import Best, follows_validation, stopping_figures
 from deepgames.lab.train.summaries import Standings
 from deepgames.units.stand_ins import evaluation_weights, has_evaluation_weights
 from deepgames.units.trees import Params
 
+MANY_UNITS = 10_000  # from here on, compressing a snapshot of them is worth a thread
+_SNAPSHOTS = ThreadPoolExecutor(1)
 LOGS = ("metrics.csv", "layers.csv")
 SUMMARY_FIGURES = (
     "online_loss",
@@ -67,6 +72,7 @@ class Progress:
     preprocessing_sha256: str | None = None
     precisions: list[str] = dataclasses.field(default_factory=list)  # a resume may change device
     weight_names: dict[str, str] = dataclasses.field(default_factory=dict)  # to export by
+    key_kinds: dict[str, str] = dataclasses.field(default_factory=dict)  # which data do not show
     best: Best = Best()
     best_figures: dict[str, float] = dataclasses.field(default_factory=dict)  # if it is kept
     first_norms: dict[str, float] = dataclasses.field(default_factory=dict)  # of layers' weights
@@ -94,7 +100,8 @@ def _prefixed(split: str, score: Evaluation) -> dict[str, float]:
     return {f"{split}_{name}": score.means[name] for name in dict.fromkeys(["loss", *score.means])}
 
 
-def _evaluated(state: Any) -> Params:
+@jax.jit
+def _evaluated(state: GameState) -> Params:
     return evaluation_weights(state, state.params, state)
 
 
@@ -103,10 +110,12 @@ class Recorder:
 
     def __init__(self, experiment: Experiment, folder: Path) -> None:
         self.experiment, self.folder, self.progress = experiment, folder, Progress()
-        self.stored: Any = None  # the state to go on from, on the host
+        self.stored: GameState | None = None  # the state to go on from, as a `host_copy`
         self.summary: dict[str, Any] = {}
         self.vmapped_with = 0
         self.is_shared = False  # whether several hosts write its checkpoints together
+        self.saving: Saving | None = None  # a checkpoint that is being written
+        self._snapshot: Future[None] | None = None  # the last for `history/`, which may be too
 
     @property
     def has_stopped(self) -> bool:
@@ -162,7 +171,12 @@ class Recorder:
                 append_rows(self.folder / name, table)
                 now.log_sizes[name] = (self.folder / name).stat().st_size
             in_order = {name: standings[name] for name in self.experiment.players}
-            history.record_standings(self.folder, now.rounds, in_order)
+            self._await_snapshot()
+            record = functools.partial(history.record_standings, self.folder, now.rounds, in_order)
+            if layers["units"].sum() < MANY_UNITS:
+                record()
+            else:
+                self._snapshot = _SNAPSHOTS.submit(record)
             if self.experiment.config.train.tensorboard:
                 log_to_tensorboard(self.folder, row, layers)
         now.logged_examples, now.logged_loss_sum = now.examples, now.loss_sum
@@ -179,25 +193,42 @@ class Recorder:
             figures = _prefixed(f"best_{split}", score)
             self.progress.best_figures |= {name: float(value) for name, value in figures.items()}
 
-    def checkpoint(self, state: Any) -> None:
-        now, train = self.progress, self.experiment.config.train
+    def checkpoint(self, state: GameState) -> None:
+        """Begin to write `state`, which is a `host_copy`. `settle` sees it through."""
+        self.settle()  # so that no checkpoint is ahead of the history
+        now, train, shapes = self.progress, self.experiment.config.train, self.experiment.shapes
         now.rules = fixed_rules(self.experiment.config, self.experiment.rounds)
-        now.weight_names = stored_weight_names(self.experiment.shapes)
-        if not (is_writer() or self.is_shared):
-            return
+        now.weight_names, now.key_kinds = stored_weight_names(shapes), key_kinds(shapes)
         evaluated = None
         if has_evaluation_weights(state):  # so that predicting needs no player
-            evaluated = (jax.jit(_evaluated) if self.is_shared else _evaluated)(state)
-        save_checkpoint(
-            self.folder,
-            now.rounds,
-            state,
-            dataclasses.asdict(now),
-            evaluated,
-            keep_last=train.keep_last,
-            keep_round=now.best.round if train.keep_best else None,
-            together=self.is_shared,
-        )
+            evaluated = host_copy(_evaluated(device_copy(state, shapes)))
+        if jax.process_count() > 1 and not self.is_shared:
+            state, evaluated = gathered((state, evaluated))
+        if is_writer() or self.is_shared:
+            self.saving = Saving(
+                self.folder,
+                now.rounds,
+                state,
+                dataclasses.asdict(now),
+                evaluated,
+                keep_last=train.keep_last,
+                keep_round=now.best.round if train.keep_best else None,
+                together=self.is_shared,
+            )
+
+    def _await_snapshot(self) -> None:
+        snapshot, self._snapshot = self._snapshot, None
+        if snapshot:
+            snapshot.result()
+
+    def settle(self) -> None:
+        """Wait for all that is being written, and raise any error that it met."""
+        saving, self.saving = self.saving, None
+        try:
+            self._await_snapshot()
+        finally:
+            if saving:
+                saving.finish()
 
     def finish(
         self,
@@ -207,6 +238,7 @@ class Recorder:
         params: Params,
         moved: dict[str, float],
     ) -> dict[str, Any]:
+        self.settle()
         dead = scores["train"].dead
         units = summaries.unit_table(self.experiment, standings, dead)
         if is_writer():
