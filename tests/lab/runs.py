@@ -46,6 +46,10 @@ def assert_same_run(folder, expected, *, exactly=True):
     for name, values in wanted.items():
         if exactly:
             assert state[name].tobytes() == values.tobytes(), name
+        elif ":excess" in name:  # a sum's rounding error, which means nothing without the sum
+            total = name.replace(":excess", ":total")
+            sums = [own[total].astype(float) - own[name] for own in (state, wanted)]
+            np.testing.assert_allclose(*sums, err_msg=name, **close)
         elif values.dtype.kind == "f":
             np.testing.assert_allclose(state[name], values, err_msg=name, **close)
         else:

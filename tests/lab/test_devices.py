@@ -47,15 +47,66 @@ lab.resume("units", {"train.shard": "units", "train.rounds": 12})
 lab.sweep("config.yaml", {"seed": [2, 1, 0]}, overrides={"train.shard": "members"}, out="members")
 print(json.dumps(pieces))
 """
+TRANSFORMER = {
+    "data.path": __file__,
+    "data.context": 8,
+    "data.evaluated": 16,
+    "model": {"name": "transformer", "width": 16, "depth": 1, "heads": 2},
+    "player": {"name": "optax.sgd", "learning_rate": 0.1, "momentum": 0.9},
+    "train": {"rounds": 6, "batch_size": 16, "accumulate": 2, "log_every": 3},
+}
+ON_EIGHT_DEVICES = """
+import json, sys
+import jax
+from deepgames import lab
+from deepgames.lab.store import checkpoints
+from deepgames.lab.train.engine import Engine
+from deepgames.lab.train.placement import Placement
+
+type(jax.devices()[0]).slice_index = property(lambda own: own.id // 4)  # as GPUs on two hosts
+shares, play, read = {}, Engine.play, checkpoints._read
+
+def largest_share(tree):
+    arrays = [own for own in jax.tree.leaves(tree) if own.ndim]
+    held = sum(own.addressable_data(0).nbytes for own in arrays)
+    return held / sum(own.nbytes for own in arrays)
+
+def watched(engine, *arguments):
+    played = play(engine, *arguments)
+    shares["played"] = largest_share(played[0])
+    return played
+
+def restored(*arguments):
+    shares.setdefault("restored", largest_share(arrays := read(*arguments)))
+    checkpoints._read = read
+    return arrays
+
+Engine.play = watched
+lab.run("text", json.loads(sys.argv[1]) | {"train.shard": "all", "train.rounds": 3}, out="all")
+checkpoints._read = restored
+lab.resume("all", {"train.rounds": 6})
+odd = Placement("all").of_state(jax.ShapeDtypeStruct((12, 7, 6), "f"), False)
+print(json.dumps(shares | {"odd": odd.shard_shape((12, 7, 6))}))
+"""
 ON_TWO_HOSTS = """
 import os, sys
+import jax
+from jax.experimental import multihost_utils
 from deepgames import lab
 from deepgames.cli.hosts import join_hosts
 
 join_hosts(False, sys.argv[1], 2, int(sys.argv[2]))
 os.chdir(sys.argv[3])
+gather = multihost_utils.process_allgather
+
+def never_the_data(tree, **options):
+    assert all(len(own) != 60 for own in jax.tree.leaves(tree) if getattr(own, "ndim", 0))
+    return gather(tree, **options)
+
+multihost_utils.process_allgather = never_the_data
 run = lab.run("../config.yaml", {"train.shard": "units", "train.rounds": 4})
-lab.resume(run.folder, {"train.rounds": 8})
+lab.resume(run.folder, {"train.rounds": 6, "train.shard": "all"})
+lab.resume(run.folder, {"train.rounds": 8, "train.shard": "units"})
 changes = {"train.shard": "members", "train.rounds": 8}
 lab.sweep("../config.yaml", {"player.learning_rate": [0.1, 1e38]}, overrides=changes, out="sweep")
 """
@@ -102,6 +153,17 @@ def test_three_members_are_spread_over_four_devices(folder, pieces):
     assert_same_run(folder / "members/members/0002", folder / "one", exactly=False)
     assert {(whole[0], piece[0]) for whole, piece in pieces["members"]} == {(4, 1)}
     assert len(list(folder.glob("members/members/*"))) == 3
+
+
+def test_eight_devices_each_hold_a_sixth_at_most_even_as_they_resume(tmp_path):
+    command = [sys.executable, "-c", ON_EIGHT_DEVICES, json.dumps(TRANSFORMER)]
+    done = subprocess.run(command, cwd=tmp_path, env=on_cpus(8), capture_output=True, text=True)
+    assert done.returncode == 0, done.stderr
+    shares = json.loads(done.stdout)
+    assert shares["played"] <= 1 / 6 and shares["restored"] <= 1 / 6
+    assert shares["odd"] == [3, 7, 3]
+    one = lab.run("text", TRANSFORMER, out=tmp_path / "one")
+    assert_same_run(tmp_path / "all", one.folder, exactly=False)
 
 
 def on_two_hosts(folder, name, arguments):
