@@ -17,7 +17,7 @@ from tests.lab.runs import assert_same_run, checkpoint_rounds
 CONFIG = {
     "data": {"name": "regimes", "examples": 200},
     "network": [{"dense": "outputs"}],
-    "player": {"name": "optax.sgd", "learning_rate": 0.1},
+    "player": {"name": "optax.sgd", "learning_rate": 0.01},
     "train": {"rounds": 8, "batch_size": 4, "log_every": 4},
 }
 
@@ -75,7 +75,7 @@ def test_a_run_keeps_its_kind_of_random_key(tmp_path):
     with jax.default_prng_impl("rbg"):
         lab.run(config, out=tmp_path / "whole")
         lab.run(config, {"train.rounds": 4}, out=tmp_path / "halves")
-        lab.resume(tmp_path / "halves", {"train.rounds": 8})
+        assert lab.resume(tmp_path / "halves", {"train.rounds": 8}).summary["rounds"] == 8
     assert_same_run(tmp_path / "halves", tmp_path / "whole")
     with jax.default_prng_impl("unsafe_rbg"), pytest.raises(lab.BadInput, match="has a key<rbg>"):
         lab.resume(tmp_path / "halves", {"train.rounds": 9})

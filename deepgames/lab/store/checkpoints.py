@@ -80,12 +80,12 @@ class Checkpoint:
             found = self.arrays
             stored = self._stored_names(wanted, {n: v.shape for n, v in found.items()}, to_predict)
 
-        def rebuild(name: str | None, leaf: jax.ShapeDtypeStruct) -> jax.Array:
+        def rebuild(name: str | None, leaf: jax.Array) -> jax.Array:
             value = np.zeros(leaf.shape, leaf.dtype) if name is None else found[stored[name]]
             if leaf.sharding is not None and not isinstance(value, jax.Array):
                 value = jax.make_array_from_process_local_data(leaf.sharding, value, value.shape)
             if is_key(leaf):
-                return jax.random.wrap_key_data(value, dtype=leaf.dtype)
+                return jax.random.wrap_key_data(jnp.asarray(value), dtype=leaf.dtype)
             return jnp.asarray(value, leaf.dtype)
 
         return jax.tree.unflatten(structure, map(rebuild, names, leaves))
@@ -101,7 +101,7 @@ class Checkpoint:
 
     def _stored_names(
         self,
-        wanted: dict[str, jax.ShapeDtypeStruct],
+        wanted: dict[str, jax.Array],
         shapes: dict[str, tuple[int, ...]],
         to_predict: bool,
     ) -> dict[str, str]:

@@ -261,9 +261,11 @@ class Engine:
             while first < stop and most:
                 arrays, tables, rounds = self.feed.piece(first, min(first + most, stop))
                 own = [state, self.stack(tables)]
-                state, *figures = self._call(self._chunk, own, arrays, rounds, out=out, donate=True)
+                state, losses, finite = self._call(
+                    self._chunk, own, arrays, rounds, out=out, donate=True
+                )
                 first += int(rounds)
-                yield *figures, rounds
+                yield losses, finite, rounds
 
         losses, flags = [], []
         for padded, finite, rounds in _one_ahead(send()):
