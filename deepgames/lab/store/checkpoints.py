@@ -80,7 +80,7 @@ class Checkpoint:
             found = self.arrays
             stored = self._stored_names(wanted, {n: v.shape for n, v in found.items()}, to_predict)
 
-        def rebuild(name: str | None, leaf: jax.Array) -> jax.Array:
+        def rebuild(name: str | None, leaf: PyTree) -> jax.Array:
             value = np.zeros(leaf.shape, leaf.dtype) if name is None else found[stored[name]]
             if leaf.sharding is not None and not isinstance(value, jax.Array):
                 value = jax.make_array_from_process_local_data(leaf.sharding, value, value.shape)

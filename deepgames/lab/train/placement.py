@@ -37,7 +37,7 @@ def host_copy(tree: PyTree) -> PyTree:
 def device_copy(tree: PyTree, like: PyTree) -> PyTree:
     """From a `host_copy`, with the kinds of key that `like` has."""
 
-    def copy(leaf: jax.Array, wanted: jax.Array) -> jax.Array:
+    def copy(leaf: jax.Array, wanted: PyTree) -> jax.Array:
         leaf = _copied_to("device", leaf)
         return jax.random.wrap_key_data(leaf, dtype=wanted.dtype) if is_key(wanted) else leaf
 
