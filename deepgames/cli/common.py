@@ -1,6 +1,8 @@
 """What the commands share: their arguments, and how they fail."""
 
 import contextlib
+import logging
+import re
 import sys
 from collections.abc import Iterator
 from pathlib import Path
@@ -10,6 +12,7 @@ import typer
 
 from deepgames import lab
 from deepgames.cli import display
+from deepgames.lab.config.bad_input import message_of, users_line
 
 ConfigName = Annotated[str, typer.Argument(help="A YAML file, or a preset's name.")]
 Folder = Annotated[Path, typer.Argument(help="A run folder.")]
@@ -23,22 +26,49 @@ AcceptChanges = Annotated[
     bool, typer.Option("--accept-changes", help="Go on though a plugin has changed since the run.")
 ]
 
+# How XLA, and Python's threads, say that they got no memory.
+_OUT_OF_MEMORY = re.compile("RESOURCE_EXHAUSTED|Out of memory|bad_alloc|can't start new thread")
 
-def _unless_late_write(event: "sys.UnraisableHookArgs") -> None:
-    """Once one array of a checkpoint has failed, each of the others would print a traceback."""
-    if str(event.exc_value) != "Event loop is closed":
-        sys.__unraisablehook__(event)
+
+def _quieten_checkpoints() -> None:
+    """When a write fails, each of orbax's threads would print it. We report it once."""
+
+    def unless_late_write(event: "sys.UnraisableHookArgs") -> None:
+        if str(event.exc_value) != "Event loop is closed":
+            sys.__unraisablehook__(event)
+
+    logging.getLogger("absl").setLevel(logging.CRITICAL)
+    if sys.unraisablehook is sys.__unraisablehook__:
+        sys.unraisablehook = unless_late_write
+
+
+def _explained(error: BaseException) -> tuple[str, int] | None:
+    """One plain message and the exit status, for any error whose cause lies outside deepgames."""
+    message = message_of(error)
+    if isinstance(error, lab.BadInput):
+        return message, 2
+    if isinstance(error, KeyboardInterrupt):
+        return "interrupted.", 1
+    if isinstance(error, MemoryError) or _OUT_OF_MEMORY.search(message):
+        advice = "Narrow the model, lower train.batch_size or raise train.accumulate."
+        return f"out of memory. {advice} Any checkpoint that was written is kept.", 1
+    if line := users_line(error):
+        return f"{line}{message}", 2
+    return (message, 1) if isinstance(error, OSError) else None
 
 
 @contextlib.contextmanager
 def plain_errors() -> Iterator[None]:
-    if sys.unraisablehook is sys.__unraisablehook__:
-        sys.unraisablehook = _unless_late_write
+    _quieten_checkpoints()
     try:
         yield
-    except (lab.BadInput, OSError, KeyboardInterrupt) as error:
-        display.say(f"Error: {str(error) or 'interrupted.'}", problem=True)
-        raise typer.Exit(2 if isinstance(error, lab.BadInput) else 1) from None
+    except typer.Exit:
+        raise
+    except (Exception, KeyboardInterrupt) as error:
+        if (found := _explained(error)) is None:
+            raise  # a fault of ours, whose traceback is worth reporting
+        display.say(f"Error: {found[0]}", problem=True)
+        raise typer.Exit(found[1]) from None
 
 
 def show_report(*folders: Path, out: Path | None = None, figures: bool = True) -> None:

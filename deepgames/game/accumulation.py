@@ -101,7 +101,8 @@ def _weighted(part: Observation) -> _Means:
     losses = {name: own for name, own in part.metrics.items() if name.endswith("loss")}
     return _Means(
         times(_count(part), (losses, part.grads)),
-        *times(part.examples, (part.seen.shares, part.seen.input_moments)),
+        times(part.examples, part.seen.shares),
+        times(part.examples, part.seen.input_moments),
         # A part's δ is the slope of its own mean loss, which has only a share in the round's.
         times(part.examples * _count(part) ** 2, part.seen.delta_moments),
     )

@@ -2,8 +2,8 @@
 
 from pathlib import Path
 
-from deepgames.lab.config.bad_input import blame
 from deepgames.lab.store.checkpoints import choose_checkpoint
+from deepgames.lab.store.folder import require_new_file, write_whole
 from deepgames.lab.store.origins import as_safetensors
 
 
@@ -26,13 +26,6 @@ def export(folder: str | Path, out: str | Path, *, checkpoint: str | int = "last
     """
     stored, out = choose_checkpoint(Path(folder), checkpoint), Path(out)
     metadata = {"format": "flax", "round": str(stored.progress["rounds"])}
-    content = as_safetensors(stored.weights(), metadata)
-    with blame(f"--out {out} must be a new file in a folder that exists", OSError):
-        file = out.open("xb")
-    try:
-        with file:
-            file.write(content)
-    except BaseException:
-        out.unlink()  # half a file would stand in the way of the next try
-        raise
+    require_new_file(out)
+    write_whole(out, as_safetensors(stored.weights(), metadata))
     return out

@@ -16,14 +16,14 @@ from deepgames.analysis.linearised import flat_outputs
 from deepgames.game.added_losses import carried_collections, weights_by_collection
 from deepgames.lab.build.setup import blank_inputs, build_setup
 from deepgames.lab.build.task import CLASS, TOKENS
-from deepgames.lab.config.bad_input import BadInput, blame
+from deepgames.lab.config.bad_input import BadInput
 from deepgames.lab.config.catalogue import Catalogue
 from deepgames.lab.config.loading import load_config
 from deepgames.lab.continuing import continued
 from deepgames.lab.data.new_rows import prepare_rows
 from deepgames.lab.store.checkpoints import choose_checkpoint
 from deepgames.lab.store.escaping import printable, without_formulas
-from deepgames.lab.store.folder import read_summary
+from deepgames.lab.store.folder import read_summary, require_new_file, write_whole
 from deepgames.lab.store.reopening import read_preprocessing, require_unedited
 from deepgames.units.trees import Inputs, Outputs, batch_size
 
@@ -157,7 +157,5 @@ def write_predictions(predictions: pd.DataFrame, out: Path | None) -> None:
             print(printable(line))
         sys.stdout.flush()
         return
-    with blame(f"--out {out} must be a new file in a folder that exists", OSError):
-        file = out.open("x", encoding="utf-8", newline="")
-    with file:
-        file.write(without_formulas(predictions).to_csv(index=False) if text is None else text)
+    require_new_file(out)
+    write_whole(out, without_formulas(predictions).to_csv(index=False) if text is None else text)

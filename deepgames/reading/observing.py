@@ -57,9 +57,9 @@ def _gating(entry: LayerEntry, watcher: Watcher, notes: Notes) -> tuple[Array, A
     parts = [[_as_divided(v, *own) for v in watcher.gating(own[0], notes)] for own in read]
     if not parts or any(woke is None for woke, _ in parts):
         return None
-    if len(parts) == 1 and len(parts[0][0]) == 1:
-        return parts[0][0].ravel(), parts[0][1].ravel()
     woke, shares = (jnp.concatenate(each) for each in zip(*parts, strict=True))
+    if len(woke) == 1:
+        return woke.ravel(), shares.ravel()
     return woke.any(axis=0), shares.mean(axis=0)
 
 

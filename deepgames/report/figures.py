@@ -12,6 +12,7 @@ from matplotlib.figure import Figure
 from matplotlib.ticker import FixedLocator, MaxNLocator, NullLocator, PercentFormatter
 
 from deepgames.lab.store.escaping import printable
+from deepgames.lab.store.folder import writing
 from deepgames.report.content import Chart, Page, Series
 
 WIDTH = 10  # inches
@@ -151,9 +152,12 @@ def weights(images: np.ndarray) -> Figure:
 
 def _save(figure: Figure, folder: Path, title: str) -> None:
     folder.mkdir(exist_ok=True)
-    figure.savefig(png := folder / f"{title.lower().replace(' ', '-')}.png", dpi=130)
+    name = title.lower().replace(" ", "-")
+    with writing(folder / f"{name}.png") as file:
+        figure.savefig(file, format="png", dpi=130)
     figure.set_layout_engine("none")  # the PDF reuses the PNG's layout, which saves time
-    figure.savefig(png.with_suffix(".pdf"))
+    with writing(folder / f"{name}.pdf") as file:
+        figure.savefig(file, format="pdf")
 
 
 def save_figures(page: Page, folder: Path) -> None:

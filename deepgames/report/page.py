@@ -3,7 +3,7 @@
 from pathlib import Path
 
 from deepgames.lab.config.bad_input import BadInput
-from deepgames.lab.store.folder import create_folder
+from deepgames.lab.store.folder import create_folder, require_writable
 from deepgames.lab.store.results import RACE
 from deepgames.report.comparison import comparison_page
 from deepgames.report.race import race_page
@@ -40,6 +40,7 @@ def write_report(*folders: str | Path, out: str | Path | None = None, figures: b
     folder = (
         paths[0] if is_in_place else create_folder(None if out is None else Path(out), "comparison")
     )
+    require_writable(folder)
     if races:
         page = race_page(races[0])
     elif len(records) == 1:

@@ -59,10 +59,18 @@ def _slurm_limits() -> list[int]:
     return [size * 2**20 for size in megabytes if size]
 
 
+def _process_limits() -> list[int]:
+    """Those that `ulimit` sets, where the system has them."""
+    kinds = [
+        getattr(psutil, name) for name in ("RLIMIT_AS", "RLIMIT_DATA") if hasattr(psutil, name)
+    ]
+    return [limit for kind in kinds if (limit := psutil.Process().rlimit(kind)[0]) > 0]
+
+
 def host_memory() -> int:
     """The bytes that this process may use on its machine."""
     found = [psutil.virtual_memory().total, *_control_group_limits(), *_slurm_limits()]
-    return _stated_limit() or min(found)
+    return _stated_limit() or min(found + _process_limits())
 
 
 def accelerator_memory() -> int | None:

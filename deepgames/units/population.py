@@ -224,7 +224,8 @@ def _move_alike(
             grads, weights = (v and as_subtree(layer, layer.from_blocks(v)) for v in (g, w))
             steps, after = tx.update(grads, old, weights, **own)
             return [leaf.as_rows(steps[leaf.role]) for leaf in layer.leaves], after
-        given = tx, description, _matrix(g), old, w and _matrix(w), awake, own, layer.cuts
+        matrix = None if w is None else _matrix(w)
+        given = tx, description, _matrix(g), old, matrix, awake, own, layer.cuts
         if description.scope == "layer":
             return _move_layer(*given)
         return _move_units(*given, shown.is_seen and any(v.ndim == 3 for v in signals.values()))
@@ -234,7 +235,7 @@ def _move_alike(
     blocks, state = (map_layers(move) if stack.axes else move)(
         stack.blocks(shown.grads),
         state,
-        shown.weights and stack.blocks(shown.weights),
+        None if shown.weights is None else stack.blocks(shown.weights),
         stack.join(shown.awake),
         stack.join(shown.signals),
         _numbers(stack),

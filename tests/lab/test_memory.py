@@ -2,7 +2,10 @@
 
 import types
 
+import equinox
 import jax
+import numpy as np
+import psutil
 import pytest
 
 from deepgames import lab
@@ -85,3 +88,31 @@ def test_a_sweep_is_cut_into_groups_that_fit_one_gpu_of_eight(monkeypatch):
     engine, apart = fitted(family, members)
     assert (together, apart) == ([[0, 1, 2, 3, 4, 5]], [[0, 1, 2], [3, 4, 5]])
     assert engine.device_bytes() <= limit
+
+
+@pytest.mark.parametrize(
+    ("gigabytes", "changes", "said"),
+    [
+        (2, {"model.depth": 100_000}, "needs 19.9 GB"),
+        (1e6, {"model.depth": 100_000}, "hours to compile"),
+        (2, {"data.vocabulary": 2_000_000_000}, "needs 1,032.0 GB"),
+    ],
+)
+def test_a_huge_model_is_refused_from_its_shapes(gigabytes, changes, said, tmp_path, monkeypatch):
+    monkeypatch.setenv("DEEPGAMES_MEMORY_GB", str(gigabytes))
+    np.save(path := tmp_path / "ids.npy", np.arange(5000) % 300)
+    with pytest.raises(lab.BadInput, match=said):
+        lab.run("text", {"data.path": str(path), "data.vocabulary": 300} | changes)
+
+
+def test_a_model_that_comes_with_its_weights_is_refused_before_it_is_made():
+    def huge(key):
+        return equinox.nn.Linear(10**7, 10**7, key=key)
+
+    with pytest.raises(lab.BadInput, match="model: One copy of it needs 400,000.0 GB"):
+        lab.run({"player": "still"}, model=huge)
+
+
+def test_ulimit_counts(monkeypatch):
+    monkeypatch.setattr(psutil.Process, "rlimit", lambda self, kind: (123456, -1))
+    assert memory.host_memory() == 123456

@@ -1,6 +1,6 @@
-"""Run folders as release 0.1 wrote them. Never regenerate them: add a migration.
+"""Run folders as releases 0.1 and 0.2 wrote them. Never regenerate them: add a migration.
 
-after-6-epochs.json holds what that release itself gave when each was extended.
+The JSON file beside them holds what that release itself gave when each was extended.
 """
 
 import json
@@ -15,6 +15,7 @@ import pytest
 
 import deepgames as dg
 from deepgames import lab
+from deepgames.lab.build.experiment import prepare
 from deepgames.lab.config.catalogue import Catalogue
 from deepgames.lab.store.checkpoints import read_checkpoint
 from deepgames.lab.store.folder import read_summary
@@ -65,12 +66,12 @@ def test_it_predicts_with_the_test_loss_that_it_reported(name):
 @pytest.mark.slow
 @pytest.mark.parametrize("name", EXTENDED)
 def test_it_goes_on_as_it_would_have_in_its_own_release(name, copies):
-    lab.resume(copies / name, {"train.epochs": 5})  # so that format 2 is read back too
+    lab.resume(copies / name, {"train.epochs": 5})  # so that the newest format is read back too
     ended = lab.resume(copies / name, {"train.epochs": 6})
     summaries = [ended.summary] if isinstance(ended, lab.Run) else ended.to_dict("records")
     for summary, wanted in zip(summaries, EXTENDED[name], strict=True):
         assert {key: summary[key] for key in wanted} == pytest.approx(wanted, rel=1e-4)
-        assert (summary["format"], summary["first_format"]) == (2, 1)
+        assert (summary["format"], summary["first_format"]) == (3, 1)
         assert pd.isna(summary["skipped_rounds"])
     if name in KEPT_FAULTS:
         assert KEPT_FAULTS[name] in str(ended.summary["warnings"])
@@ -93,6 +94,37 @@ def test_it_is_certified_with_the_regret_that_it_logged(name, copies):
 )
 def test_it_is_reported(name, text, copies):
     assert text in write_report(copies / name).read_text("utf-8")
+
+
+FORMAT_2 = FIXTURES.with_name("release-0.2")
+LONGER = json.loads((FORMAT_2 / "after-12-rounds.json").read_text())
+
+
+@pytest.fixture
+def format_2(tmp_path, monkeypatch):
+    monkeypatch.chdir(shutil.copytree(FORMAT_2, tmp_path / "copies"))  # their text is book.txt
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("name", LONGER)
+def test_layers_that_were_stored_apart_go_on_as_a_stack(name, format_2):
+    summary = lab.resume(name, {"train.rounds": 12}).summary
+    assert {key: summary[key] for key in LONGER[name]} == pytest.approx(LONGER[name], rel=1e-4)
+    assert (summary["format"], summary["first_format"]) == (3, 2)
+
+
+@pytest.mark.slow
+def test_a_format_2_run_is_certified_and_reported(format_2):
+    assert lab.certify("sleeping", {"certify.windows": 2})["replay_difference"] < 1e-4
+    assert "Certificate" in write_report("sleeping", figures=False).read_text("utf-8")
+
+
+def test_one_whose_roles_were_misread_still_predicts_but_cannot_go_on(format_2):
+    assert len(lab.load("nprop").predict("3 times", length=4)["continuation"][0]) == 4
+    catalogue = Catalogue([], read_summary(Path("nprop")))
+    as_read_now = prepare("nprop/config.yaml", {"layers.block0/up.role": "output"}, catalogue)
+    with pytest.raises(lab.BadInput, match="misread its layers or their roles"):
+        read_checkpoint(Path("nprop")).state(as_read_now.shapes)
 
 
 def test_a_new_link_in_a_chain_renames_no_array():

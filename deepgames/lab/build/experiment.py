@@ -39,7 +39,7 @@ class Experiment:
             raise BadInput(f"train.epochs: {self.rounds:,} rounds are more than can be counted.")
         self.log_every = config.train.log_every or math.ceil(source.rounds_per_epoch / 4)
         self.config = self._completed(config)
-        self.setup, self.game = self.build(self.config)
+        self.setup, self.game = self.build(self.config, self.sample(1)[0])
         if not self.setup.adapter.takes_padding:
             source.fill_last_rounds()
         if config.model is not None:
@@ -84,9 +84,9 @@ class Experiment:
             ]
         return config.model_copy(update=update)
 
-    def build(self, config: Config) -> tuple[Setup, Game]:
+    def build(self, config: Config, example: Inputs | None = None) -> tuple[Setup, Game]:
         """For its own config, or for a copy in which a sweep traces some numbers."""
-        setup = build_setup(config, self.source.preprocessing, self.catalogue, self.rounds)
+        setup = build_setup(config, self.source.preprocessing, self.catalogue, self.rounds, example)
         return setup, build_game(config, setup, self.catalogue, self.rounds)
 
     def sample(self, examples: int) -> Batch:

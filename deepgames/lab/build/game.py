@@ -63,7 +63,7 @@ def _partitioned(reading: Found, parts: Mapping[str, str], rules: Mapping[str, R
     labels = {leaf.path: owners[n] for n, layer in reading.roster.items() for leaf in layer.leaves}
 
     def labelled(tree: Params) -> PyTree[str]:
-        return jax.tree.structure(tree).unflatten(labels[path] for path in leaf_paths(tree))
+        return jax.tree.unflatten(jax.tree.structure(tree), map(labels.get, leaf_paths(tree)))
 
     on_trees = {part: per_unit(rules[part], layout=reading) for part in set(labels.values())}
     return whole(optax.partition(on_trees, labelled))

@@ -17,7 +17,7 @@ def matmul_precision(train: TrainConfig, first_format: int | None) -> str:
     # Format 1 left it to the device. A CPU gains nothing from "highest", which can slow it down.
     if jax.default_backend() == "cpu" or first_format == 1:
         return "default"
-    asked = jax.config.jax_default_matmul_precision if train.precision is None else train.precision
+    asked = jax.default_matmul_precision.value if train.precision is None else train.precision
     return _SETTINGS.get(asked, asked or "default")
 
 

@@ -2,6 +2,7 @@
 
 import contextlib
 import dataclasses
+import functools
 from collections.abc import Callable, Mapping
 from typing import Any
 
@@ -11,15 +12,16 @@ import jax.numpy as jnp
 from jax import Array
 
 from deepgames.game.added_losses import weights_by_collection
+from deepgames.lab.build.limits import require_room
 from deepgames.lab.build.model import RANDOM, AtPrecision, build_model, mode_flags
 from deepgames.lab.build.network import build_network
 from deepgames.lab.build.precision import matmul_precision
 from deepgames.lab.build.task import Task
 from deepgames.lab.config.bad_input import blame
 from deepgames.lab.config.catalogue import Catalogue
-from deepgames.lab.config.schema import Config
+from deepgames.lab.config.schema import Choice, Config
 from deepgames.network.models import Model, as_model
-from deepgames.units.trees import Error, Inputs, Outputs, Variables
+from deepgames.units.trees import Error, Inputs, Outputs, Params, Variables
 
 
 @dataclasses.dataclass(frozen=True)
@@ -56,9 +58,16 @@ def blank_inputs(preprocessing: Mapping[str, Any], examples: int = 1) -> Inputs:
 
 
 def build_setup(
-    config: Config, preprocessing: Mapping[str, Any], catalogue: Catalogue, rounds: int
+    config: Config,
+    preprocessing: Mapping[str, Any],
+    catalogue: Catalogue,
+    rounds: int,
+    example: Inputs | None = None,
 ) -> Setup:
-    """The setup of a config, for data that were prepared as `preprocessing` says."""
+    """The setup of a config, for data that were prepared as `preprocessing` says.
+
+    Given an `example` of the inputs, it first refuses a model that would be too large to train.
+    """
     task = Task.of(preprocessing, config.error, catalogue)
     shape, precision = (
         preprocessing["shape"],
@@ -66,41 +75,60 @@ def build_setup(
     )
     dtype = jnp.bfloat16 if config.train.precision == "bfloat16" else None
 
-    def made(key: Array) -> Any:
-        if config.model is not None:
+    def made(key: Array, choice: Choice | None = config.model) -> Any:
+        if choice is not None:
             facts = {"outputs": task.outputs, "input_shape": shape and tuple(shape), "dtype": dtype}
-            return build_model(config.model, facts, key, catalogue, rounds)
+            return build_model(choice, facts, key, catalogue, rounds)
         space_axes = max(len(shape) - 1, 0)
         network = build_network(config.layers_in_yaml, task.width, space_axes, catalogue, rounds)
         return network.clone(dtype=dtype, precision=precision)
 
-    with jax.ensure_compile_time_eval() if config.model else contextlib.nullcontext():
-        model = made(jax.random.key(0))
-    train_kwargs = mode_flags(model, True) if config.train_kwargs is None else config.train_kwargs
-    eval_kwargs = mode_flags(model, False) if config.eval_kwargs is None else config.eval_kwargs
     sown = list(weights_by_collection(config.sown_losses or ()))
 
+    def flags(model: Any) -> tuple[Mapping[str, Any], Mapping[str, Any]]:
+        """The keywords for training, and for evaluation."""
+        return (
+            mode_flags(model, True) if config.train_kwargs is None else config.train_kwargs,
+            mode_flags(model, False) if config.eval_kwargs is None else config.eval_kwargs,
+        )
+
     def adapted(model: Any) -> Model:
+        train_kwargs, eval_kwargs = flags(model)
         with blame("model"):
             adapter = as_model(model, train_kwargs, eval_kwargs or None, sown)
         return adapter if config.model is None else AtPrecision(adapter, precision)
 
+    @functools.cache
+    def model() -> Any:
+        with jax.ensure_compile_time_eval() if config.model else contextlib.nullcontext():
+            return made(jax.random.key(0))
+
+    def first_weights(choice: Choice | None) -> Params:
+        """A function that draws weights is only traced. One that may load them is called once."""
+        key = jax.random.key(0)
+        own = made(key, choice) if is_seeded or choice != config.model else model()
+        with blame("model" if choice else "network", Exception):
+            return adapted(own).start(key, example)[0]
+
+    is_seeded = config.model and RANDOM & set(
+        catalogue.parameters("model", config.model.name, "model")
+    )
+    if example is not None:
+        require_room(config, first_weights)
     with blame("metrics"):
         metrics = {
             name: catalogue.find("error", own) for name, own in (config.metrics or {}).items()
         }
-    is_seeded = config.model and RANDOM & set(catalogue.parameters("model", config.model.name))
     dense = [la for la in config.layers_in_yaml if la.dense and "dropconnect" not in str(la.gates)]
     return Setup(
-        model,
-        adapted(model),
+        model(),
+        adapted(model()),
         task,
         task.error,
         {"error": task.mistakes} | metrics,
-        train_kwargs,
-        eval_kwargs,
+        *flags(model()),
         (lambda key: adapted(made(key)))
-        if is_seeded and not isinstance(model, nn.Module)
+        if is_seeded and not isinstance(model(), nn.Module)
         else None,
         frozenset(str(layer.name) for layer in dense if config.train.accumulate == 1),
     )

@@ -26,7 +26,7 @@ from deepgames.lab.certificate.sentences import Terms, comparators, health_warni
 from deepgames.lab.config.bad_input import BadInput, blame
 from deepgames.lab.config.catalogue import Catalogue
 from deepgames.lab.store.checkpoints import kept_rounds, read_checkpoint
-from deepgames.lab.store.folder import FORMAT, plain, read_summary, write_json
+from deepgames.lab.store.folder import FORMAT, plain, read_summary, require_writable, write_json
 from deepgames.lab.store.formatting import skipping_warnings
 from deepgames.lab.store.reopening import reopen, require_unedited
 from deepgames.lab.train.engine import Engine
@@ -126,6 +126,7 @@ def certify(
     """
     folder = Path(folder)
     catalogue = Catalogue(plugins, summary := read_summary(folder), objects, accept_changes)
+    require_writable(folder)
     experiment = reopen(folder, overrides or {}, catalogue, ["certify", "data.path"])
     stored = read_checkpoint(folder)
     if stored is None or not stored.progress["rounds"]:

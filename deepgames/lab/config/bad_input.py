@@ -18,7 +18,7 @@ _NOT_THE_USERS = (
 )
 
 
-def _users_line(error: Exception) -> str:
+def users_line(error: BaseException) -> str:
     """The last line of the user's own code that the error came through, if there is one."""
     frames = traceback.extract_tb(error.__traceback__)
     own = [frame for frame in frames if not frame.filename.startswith(_NOT_THE_USERS)]
@@ -26,8 +26,12 @@ def _users_line(error: Exception) -> str:
     return f"{own[-1].filename}, line {own[-1].lineno}: {type(error).__name__}: " if own else ""
 
 
+def message_of(error: BaseException) -> str:
+    return str(error).partition("\n--------------------\nFor simplicity, JAX")[0]
+
+
 @contextlib.contextmanager
-def blame(where: object, *kinds: type[Exception]) -> Iterator[None]:
+def blame(where: object, *kinds: type[BaseException]) -> Iterator[None]:
     """Turn errors of `kinds` (by default ValueError) into bad input at the key or file `where`."""
     caught = kinds or (ValueError,)
     try:
@@ -35,5 +39,4 @@ def blame(where: object, *kinds: type[Exception]) -> Iterator[None]:
     except BadInput:
         raise
     except caught as error:
-        message = str(error).partition("\n--------------------\nFor simplicity, JAX")[0]
-        raise BadInput(f"{where}: {_users_line(error)}{message}") from error
+        raise BadInput(f"{where}: {users_line(error)}{message_of(error)}") from error

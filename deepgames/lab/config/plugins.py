@@ -22,7 +22,7 @@ def load_plugin(path: Path) -> tuple[Functions, str]:
     if not path.is_file() or spec is None:
         raise BadInput(f"--plugin {path}: there is no such Python file.")
     module = sys.modules[spec.name] = importlib.util.module_from_spec(spec)
-    with blame(f"--plugin {path} failed to load", Exception):
+    with blame(f"--plugin {path} failed to load", Exception, SystemExit):
         # Python's cache of bytecode can miss an edit, and then what ran would not be what is
         # hashed.
         text = importlib.util.decode_source(path.read_bytes())

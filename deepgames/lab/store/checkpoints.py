@@ -5,6 +5,7 @@ import dataclasses
 import functools
 import json
 import os
+import re
 import shutil
 import tempfile
 from collections.abc import Generator, Iterator
@@ -21,7 +22,7 @@ from jaxtyping import PyTree
 
 from deepgames.lab.config.bad_input import BadInput, blame
 from deepgames.lab.store.folder import FORMAT, read_summary
-from deepgames.lab.store.naming import from_format_1, names_of
+from deepgames.lab.store.naming import from_format_1, from_format_2, names_of
 from deepgames.units.trees import Params, is_key
 
 EVALUATED = "evaluated:"  # before the names of the weights to predict with, where they differ
@@ -55,7 +56,7 @@ class Checkpoint:
 
     @functools.cached_property
     def arrays(self) -> dict[str, np.ndarray]:
-        """All of them, whole and on the host, under the names of the current format."""
+        """All of them, whole and on the host, under the names of format 2 or later."""
         with self._opened() as state:
             stored = _read(state, dict.fromkeys(_shapes_in(state)))
         return from_format_1(stored) if self.format == 1 else stored
@@ -77,7 +78,7 @@ class Checkpoint:
             with self._opened() as state:
                 found = _read(state, {stored[n]: leaf.sharding for n, leaf in wanted.items()})
         else:
-            found = self.arrays
+            found = from_format_2(self.arrays, like)
             stored = self._stored_names(wanted, {n: v.shape for n, v in found.items()}, to_predict)
 
         def rebuild(name: str | None, leaf: PyTree) -> jax.Array:
@@ -110,15 +111,20 @@ class Checkpoint:
         for name, leaf in wanted.items():
             plain = jax.eval_shape(jax.random.key_data, leaf) if is_key(leaf) else leaf
             if shapes.get(stored[name]) != plain.shape:
-                raise BadInput(
-                    f"The checkpoint in {self.folder} does not fit its config at {name}."
-                )
+                raise self._misfit(f"does not fit its config at {name}")
         others = [name for name in shapes if name not in wanted and not name.startswith(EVALUATED)]
         if others and not to_predict:
-            raise BadInput(
-                f"The checkpoint in {self.folder} has {min(others)}, which its config does not."
-            )
+            raise self._misfit(f"has {min(others)}, which its config does not")
         return stored
+
+    def _misfit(self, fault: str) -> BadInput:
+        reason = (
+            " If the model is as it was, the release that began the run misread its layers or "
+            "their roles, so it cannot be played on or replayed. Its weights can still be used to "
+            "predict, to export, and as train.start_from."
+        )
+        reason = reason if self.format < FORMAT else ""
+        return BadInput(f"The checkpoint in {self.folder} {fault}.{reason}")
 
     def weights(self) -> dict[str, np.ndarray]:
         """The arrays that the model predicts with, by the names that plain Flax gives them."""
@@ -265,7 +271,9 @@ class Saving:
         is_first_host = not self.together or jax.process_index() == 0
         if _on_any_host(error is not None, self.together):
             shutil.rmtree(checkpoints / str(self.rounds), ignore_errors=True)
-            why = error or "another host could not"
+            # The array store buries the system's reason in a page of its own details.
+            code = re.search(r"os_error_code='(\d+)'", str(error))
+            why = os.strerror(int(code[1])) if code else error or "another host could not"
             raise OSError(f"Could not write a checkpoint in {self.folder}: {why}") from error
         older = set(kept_rounds(self.folder)[: -self._keep_last]) if is_first_host else set()
         for rounds in older - {self.rounds, self._keep_round}:

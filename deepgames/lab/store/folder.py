@@ -5,10 +5,12 @@ import itertools
 import json
 import math
 import os
+import secrets
+import tempfile
 import time
 from collections.abc import Iterator
 from pathlib import Path
-from typing import Any
+from typing import Any, BinaryIO
 
 import filelock
 import numpy as np
@@ -51,9 +53,26 @@ def create_folder(out: Path | None, name: str) -> Path:
     return folder
 
 
+def require_writable(folder: Path) -> None:
+    """Refuse, before any work, a folder that cannot be written or that could lead writes astray.
+
+    Someone may have sent it, and archives and repositories carry links.
+    """
+    home = folder.resolve()
+    for link in filter(Path.is_symlink, home.rglob("*")):
+        if not (target := Path(os.path.realpath(link))).is_relative_to(home):
+            raise BadInput(
+                f"{link} is a link to {target}, so writing in {folder} could change files outside "
+                f"it. Remove the link, or put a copy in its place."
+            )
+    with blame(f"{folder} cannot be written in. Copy it to a place that can", OSError):
+        tempfile.TemporaryFile(dir=folder).close()
+
+
 @contextlib.contextmanager
 def sole_writer(folder: Path) -> Iterator[None]:
     """The operating system drops the lock when its process ends, however it ends."""
+    require_writable(folder)
     with contextlib.ExitStack() as stack:
         try:
             stack.enter_context(filelock.FileLock(folder / LOCK, timeout=0))
@@ -62,14 +81,33 @@ def sole_writer(folder: Path) -> Iterator[None]:
         yield
 
 
+@contextlib.contextmanager
+def writing(path: Path) -> Iterator[BinaryIO]:
+    """Readers see the old file or all of the new one, even after a kill or on a full disk.
+
+    A link at `path` is replaced, and not written through.
+    """
+    draft = path.with_name(f".{secrets.token_hex(8)}.tmp")
+    try:
+        with draft.open("xb") as file:
+            yield file
+            file.flush()
+            os.fsync(file.fileno())
+        draft.replace(path)
+    except OSError as error:
+        raise OSError(f"Could not write {path}: {error.strerror or error}") from error
+    finally:
+        draft.unlink(missing_ok=True)
+
+
 def write_whole(path: Path, content: str | bytes) -> None:
-    """Readers see the old file or the new one, even after a kill or on a full disk."""
-    draft = path.with_name(f".{path.name}.tmp")
-    with draft.open("wb") as file:
+    with writing(path) as file:
         file.write(content.encode() if isinstance(content, str) else content)
-        file.flush()
-        os.fsync(file.fileno())
-    draft.replace(path)
+
+
+def require_new_file(out: Path) -> None:
+    if os.path.lexists(out) or not out.parent.is_dir():
+        raise BadInput(f"--out {out} must be a new file in a folder that exists.")
 
 
 def plain(value: Any) -> Any:
@@ -101,6 +139,7 @@ def write_table(path: Path, table: pd.DataFrame) -> None:
 
 
 def append_rows(path: Path, table: pd.DataFrame) -> None:
+    """A log grows in place. Resuming cuts it back to the size that its checkpoint has noted."""
     with path.open("a", encoding="utf-8", newline="") as file:
         file.write(_csv(table, header=file.tell() == 0))
         file.flush()

@@ -5,7 +5,6 @@ All of it is NumPy's work, since JAX would compile a program for each shape.
 """
 
 import contextlib
-import io
 import zipfile
 import zlib
 from collections.abc import Collection, Iterator, Mapping, Sequence
@@ -15,7 +14,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from deepgames.lab.config.bad_input import blame
-from deepgames.lab.store.folder import write_whole
+from deepgames.lab.store.folder import writing
 from deepgames.units.layout import LayerEntry, Roster
 from deepgames.units.trees import Params
 
@@ -60,8 +59,8 @@ class KeptWeights(NamedTuple):
 
 def _save(path: Path, arrays: dict[str, Any]) -> None:
     path.parent.mkdir(exist_ok=True)
-    np.savez_compressed(content := io.BytesIO(), **arrays)
-    write_whole(path, content.getvalue())
+    with writing(path) as file:
+        np.savez_compressed(file, **arrays)
 
 
 @contextlib.contextmanager

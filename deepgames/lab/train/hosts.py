@@ -9,6 +9,7 @@ import numpy as np
 from jax.experimental import multihost_utils
 
 from deepgames.lab.config.bad_input import BadInput
+from deepgames.lab.store.folder import write_whole
 from deepgames.lab.train.placement import anyone, is_writer
 
 PROBE = ".hosts"
@@ -30,7 +31,7 @@ def is_shared(folder: Path) -> bool:
         return False
     probe, token = folder / PROBE, secrets.token_hex(16)
     if is_writer():
-        probe.write_text(token, "ascii")
+        write_whole(probe, token)
     token = first_hosts(token)
     (is_unseen,) = anyone(not probe.is_file() or probe.read_text("ascii") != token)
     if is_writer():

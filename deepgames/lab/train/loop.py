@@ -13,10 +13,11 @@ import numpy as np
 from jax.experimental import multihost_utils
 
 from deepgames.game.state import GameState
+from deepgames.lab.config.bad_input import BadInput
 from deepgames.lab.train.diagnosis import first_norms, known_movements
 from deepgames.lab.train.engine import CHUNK_ROUNDS, Engine
 from deepgames.lab.train.placement import anyone, device_copy, gathered, host_copy
-from deepgames.lab.train.recorder import Recorder
+from deepgames.lab.train.recorder import Progress, Recorder
 
 OnProgress = Callable[[int, int, float], None]  # rounds played, rounds in all, online loss
 CHUNK_SECONDS = 1.0  # so that the bar moves, and a signal is answered, while rounds are slow
@@ -124,7 +125,13 @@ class _Group:
         elif first < self.suspect.stop:
             stop = min(stop, max((first + self.suspect.stop) // 2, first + 1))
         before = {i: dataclasses.replace(r.progress) for i, r in self.playing().items()}
-        broken = self.play(stop)
+        try:
+            broken = self.play(stop)
+        except BadInput:  # such as a file of data that has changed
+            if first and jax.process_count() == 1:  # other hosts may not have met it
+                self.go_back(first, before)
+                self.save()
+            raise
         if broken and self.clock == first + 1:
             for index in broken:
                 self.recorders[index].progress = before[index]
@@ -132,11 +139,7 @@ class _Group:
             self.diverged |= broken
             self.suspect = range(0)
         elif broken:
-            for index, progress in before.items():
-                self.recorders[index].progress = progress
-            self.discard()
-            self.state, self.clock = device_copy(self.kept, self.experiment.shapes), first
-            self.engine.train_seconds = 0.0  # of rounds that no longer count
+            self.go_back(first, before)
             return
         self.kept = host_copy(self.state)
         self.share_time()
@@ -144,6 +147,21 @@ class _Group:
             self.log(self.playing(), is_closing=False)
             self.checkpoint(i for i, r in self.playing().items() if r.is_at_kept_best)
             self.park_stopped()
+
+    def go_back(self, clock: int, progress: dict[int, Progress]) -> None:
+        """To the last pause, which was at `clock`."""
+        for index, own in progress.items():
+            self.recorders[index].progress = own
+        self.discard()
+        self.state, self.clock = device_copy(self.kept, self.experiment.shapes), clock
+        self.engine.train_seconds = 0.0  # of rounds that no longer count
+
+    def save(self) -> None:
+        """A checkpoint for every member, from which an interrupted run goes on."""
+        self.checkpoint(self.recorders)
+        self.saved_at = time.monotonic()
+        for recorder in self.recorders.values():
+            recorder.summarise("interrupted")
 
     def play(self, stop: int) -> set[int]:
         """Play until `stop`, a signal or a checkpoint. Returns the members whose figures broke."""
@@ -266,10 +284,7 @@ def train(
         while group.clock < engine.experiment.rounds and group.unended() and not group.must_stop:
             group.advance()
             if group.must_stop or group.is_due:
-                group.checkpoint(recorders)
-                group.saved_at = time.monotonic()
-                for recorder in recorders.values():
-                    recorder.summarise("interrupted")
+                group.save()
         if not group.must_stop:
             group.finish()
     except BaseException:

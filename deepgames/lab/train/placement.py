@@ -11,7 +11,8 @@ from jaxtyping import PyTree
 
 from deepgames.lab.config.bad_input import BadInput
 from deepgames.units.population import PopulationState, unit_axes
-from deepgames.units.trees import is_key
+from deepgames.units.stacks import Stacked
+from deepgames.units.trees import OptState, is_key
 
 
 def is_writer() -> bool:
@@ -115,9 +116,15 @@ class Placement:
             divides = leaf.ndim and leaf.shape[axis] % self.devices == 0
             return self.along(axis + is_group if divides else None)
 
+        def by_units(state: OptState) -> PyTree:
+            if not isinstance(state, Stacked):
+                return jax.tree.map(split, state, unit_axes(state))
+            one = jax.tree.map(lambda v: jax.ShapeDtypeStruct(v.shape[1:], v.dtype), state)
+            return jax.tree.map(lambda leaf, axis: split(leaf, axis + 1), state, unit_axes(one))
+
         def place(node: Any) -> Any:
             if isinstance(node, PopulationState):
-                return jax.tree.map(split, node, unit_axes(node))
+                return PopulationState({name: by_units(own) for name, own in node.layers.items()})
             return split(node, node.ndim - 1)
 
         return jax.tree.map(place, shapes, is_leaf=lambda node: isinstance(node, PopulationState))

@@ -2,7 +2,6 @@
 
 import dataclasses
 import functools
-import os
 from concurrent.futures import Future, ThreadPoolExecutor
 from pathlib import Path
 from typing import Any
@@ -24,6 +23,8 @@ from deepgames.lab.store.folder import (
     write_config,
     write_json,
     write_table,
+    write_whole,
+    writing,
 )
 from deepgames.lab.store.formatting import skipping_warnings
 from deepgames.lab.store.naming import stored_weight_names
@@ -143,8 +144,9 @@ class Recorder:
                 write_json(path, self.experiment.source.preprocessing)
             self.progress.preprocessing_sha256 = preprocessing_hash(read_preprocessing(self.folder))
             for name in LOGS:
-                if (self.folder / name).exists():
-                    os.truncate(self.folder / name, self.progress.log_sizes.get(name, 0))
+                # Written anew, since a copy of the folder may share the file by a hard link.
+                if (log := self.folder / name).exists():
+                    write_whole(log, log.read_bytes()[: self.progress.log_sizes.get(name, 0)])
             history.forget_after(self.folder, self.progress.rounds)
 
     def log(self, standings: Standings, validation: Evaluation) -> None:
@@ -246,7 +248,8 @@ class Recorder:
             roster = self.experiment.game.roster(self.experiment.shapes)
             history.record_weights(self.folder, self.progress.rounds, roster, params)
             if (images := summaries.first_layer_images(self.experiment, params)) is not None:
-                np.save(self.folder / "first_layer.npy", images)
+                with writing(self.folder / "first_layer.npy") as file:
+                    np.save(file, images)
         found = summaries.network_figures(units)
         for split, score in scores.items():
             found |= _prefixed(split, score)
