@@ -23,7 +23,6 @@ lint: $(READY)
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 	$(BIN)/lint-imports
-	$(BIN)/python tools/check_api.py
 	$(BIN)/python tools/api_reference.py --check
 
 docs: $(READY)

@@ -1,4 +1,4 @@
-"""What counts as public, for the API reference and for the check against the release.
+"""What counts as public, for the API reference.
 
 Names are looked up in the imported modules, so the file that defines one does not matter.
 """

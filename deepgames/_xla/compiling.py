@@ -6,14 +6,15 @@ from typing import Any
 
 import jax
 
-from deepgames._xla.switch import is_on
-
 BRIEF_DATA = 500_000  # a pass over at most this many numbers is not worth optimising
 
 
 @functools.cache
-def _options(brief: bool) -> dict[str, Any]:
-    """XLA's older CPU emitters compile several times faster. Newer XLAs have dropped them."""
+def quick_options(brief: bool = True) -> dict[str, Any]:
+    """Compiler options that save time in compiling. If `brief`, the code is left unoptimised.
+
+    XLA's older CPU emitters compile several times faster. Newer XLAs have dropped them.
+    """
     if jax.default_backend() != "cpu":
         return {}
     options: dict[str, Any] = {
@@ -33,11 +34,6 @@ def is_brief(data: Any, outputs: int = 0) -> bool:
     return max(sum(values.size for values in jax.tree.leaves(data)), outputs) <= BRIEF_DATA
 
 
-def quick_options(brief: bool = True) -> dict[str, Any]:
-    """Compiler options that save time in compiling. If `brief`, the code is left unoptimised."""
-    return _options(brief) if is_on("quick_compile") else {}
-
-
 def quick_jit(function: Callable[..., Any], *, brief: bool = True, **more: Any) -> Any:
     """`jax.jit` with `quick_options`, for an outermost call."""
     return jax.jit(function, compiler_options=quick_options(brief), **more)
@@ -45,9 +41,3 @@ def quick_jit(function: Callable[..., Any], *, brief: bool = True, **more: Any) 
 
 def compiled(jitted: Any, options: dict[str, Any], *arguments: Any) -> Any:
     return jitted.lower(*arguments).compile(options)
-
-
-def unoptimised() -> dict[str, Any]:
-    """As `quick_options`, but with XLA's usual emitters, so that released seeds keep their bits."""
-    may_help = is_on("quick_compile") and jax.default_backend() == "cpu"
-    return {"xla_backend_optimization_level": 0} if may_help else {}

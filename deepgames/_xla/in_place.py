@@ -1,4 +1,4 @@
-"""Running a player's move so that XLA makes no more passes over memory than plain optax does.
+"""Running a player's move so that the CPU makes no more passes over memory than plain optax does.
 
 Rewrites of the traced move, none of which changes an awake unit's numbers:
 
@@ -15,7 +15,6 @@ import jax.numpy as jnp
 from jax import Array
 
 from deepgames._xla.jaxprs import Equation, bind, evaluate
-from deepgames._xla.switch import is_on
 
 _IDLES = "idles_on_zero"
 
@@ -35,10 +34,6 @@ def idles_on_zero(function: Callable[[Any, Array], Any]) -> Callable[[Any, Array
 
 def _select(is_awake: Array, new: Array, old: Array) -> Array:
     is_key = jnp.issubdtype(old.dtype, jax.dtypes.prng_key)
-    if is_on("unmasked_stores") and old.ndim and jnp.issubdtype(old.dtype, jnp.floating):
-        # A comparison that is always false stops LLVM from turning the choice below into a masked
-        # store, which is slow on AMD CPUs.
-        old = jnp.where(old - old == 1, 0, old)
     return jnp.where(is_awake, new if is_key else jnp.asarray(new, old.dtype), old)
 
 
@@ -66,7 +61,7 @@ def move_if_awake(
         for var, value in zip(outputs[1:], before, strict=True)
         # Scalars cost nothing to copy, and may steer loops, which should see what they expect.
         if value.ndim
-        and is_on("early_choice")
+        and jax.default_backend() == "cpu"
         and (var.aval.shape, var.aval.dtype) == (value.shape, value.dtype)
         and sum(var is other for other in outputs) == 1
     }
@@ -100,4 +95,6 @@ def move_units(move: Callable[..., Any], in_axes: Any, out_axes: Any, by_columns
 
     Such a rule sums over rows as `products` does, which `vmap` would turn into slower products.
     """
-    return move if by_columns and is_on("columns") else jax.vmap(move, in_axes, out_axes)
+    return (
+        move if by_columns and jax.default_backend() == "cpu" else jax.vmap(move, in_axes, out_axes)
+    )

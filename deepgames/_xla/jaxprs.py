@@ -44,31 +44,11 @@ def evaluate(program: Program, arguments: Sequence[Any], rule: Rule = bind) -> l
     return [read(var) for var in jaxpr.outvars]
 
 
-def feeds_a_result(program: Program, test: Callable[[Equation], bool]) -> bool:
-    """Whether a result depends on an equation, at any depth, that passes `test`."""
-    found = object()
-
-    def rule(eqn: Equation, inputs: list[Any]) -> list[Any]:
-        depends = (
-            any(value is found for value in inputs)
-            or test(eqn)
-            or any(feeds_a_result(inner, test) for inner in core.jaxprs_in_params(eqn.params))
-        )
-        return [found if depends else None] * len(eqn.outvars)
-
-    nothing = [None] * len(getattr(program, "jaxpr", program).invars)
-    return any(value is found for value in evaluate(program, nothing, rule))
-
-
 def operations(program: Program) -> list[str]:
     """The name of every operation in a program, at any depth."""
     names = []
-
-    def note(eqn: Equation, _: list[Any]) -> list[None]:
+    for eqn in getattr(program, "jaxpr", program).eqns:
         names.append(eqn.primitive.name)
         for inner in core.jaxprs_in_params(eqn.params):
-            names.extend(operations(inner))
-        return [None] * len(eqn.outvars)
-
-    evaluate(program, [None] * len(getattr(program, "jaxpr", program).invars), note)
+            names += operations(inner)
     return names

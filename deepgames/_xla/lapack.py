@@ -5,16 +5,12 @@ from typing import Any
 
 from threadpoolctl import threadpool_limits
 
-from deepgames._xla.switch import is_on
-
 
 def one_lapack_thread() -> contextlib.AbstractContextManager[Any]:
     """OpenBLAS's workers spin for a tenth of a second after each call, which slows whole rounds.
 
     Its rounding also depends on their number, so a replay must be limited as its run was.
     """
-    if not is_on("one_lapack_thread"):
-        return contextlib.nullcontext()
     # JAX calls SciPy's LAPACK, which is slow to import and can be limited only once loaded.
     import scipy.linalg  # noqa: F401
 

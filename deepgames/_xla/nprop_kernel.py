@@ -9,7 +9,6 @@ from jax import Array
 
 from deepgames._xla.in_place import idles_on_zero
 from deepgames._xla.native import cpu_kernel
-from deepgames._xla.switch import is_on
 
 Update: TypeAlias = Callable[[Any, Array], tuple[Any, Array]]  # (factors, g) -> factors, direction
 
@@ -19,7 +18,7 @@ def with_kernel(portable: Update) -> Update:
 
     @jax.custom_jvp
     def update(factors: Any, g: Array) -> tuple[Any, Array]:
-        can_run = is_on("nprop_kernel") and g.dtype in (np.float32, np.float64)
+        can_run = g.dtype in (np.float32, np.float64)
         if not can_run or not (target := cpu_kernel("factors.cc")):
             return portable(factors, g)
         shapes = [jax.ShapeDtypeStruct(value.shape, value.dtype) for value in (*factors, g)]

@@ -7,8 +7,6 @@ import jax.numpy as jnp
 from jax import Array
 from jaxtyping import PyTree
 
-from deepgames._xla.switch import is_on
-
 T = TypeVar("T")
 
 
@@ -18,8 +16,6 @@ def not_before(earlier: PyTree[Array], tree: T) -> T:
     XLA overwrites an array in place only if all that reads it is certain to come first. An
     `optimization_barrier` is gone by the time that it decides, so this is a real dependence.
     """
-    if not is_on("ordering"):
-        return tree
 
     def waiting(earlier: PyTree[Array], tree: T) -> T:
         is_negative = sum(jnp.sum(leaf) for leaf in jax.tree.leaves(earlier)) < 0

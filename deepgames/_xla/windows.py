@@ -14,7 +14,6 @@ import jax.numpy as jnp
 from jax import Array
 
 from deepgames._xla.jaxprs import Equation, bind
-from deepgames._xla.switch import is_on
 
 
 def _padded(
@@ -62,7 +61,7 @@ def _patches(
 
 
 def patches_are_faster() -> bool:
-    return is_on("patches") and jax.default_backend() == "cpu"
+    return jax.default_backend() == "cpu"
 
 
 def convolution_by(product: Callable[[Array, Array], Array]) -> Callable[..., Array]:

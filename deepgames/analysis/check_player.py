@@ -1,20 +1,26 @@
 """Telling an author what is wrong with their rule."""
 
 import contextlib
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 import optax
+from jax import Array
+from jaxtyping import PyTree
 
 from deepgames.analysis.trials import STREAMS, Arena
-from deepgames.game.rules import agreed_set
+from deepgames.game.rules import agreed_set, needs_reading
+from deepgames.reading.reading import Reading, read
+from deepgames.units.alarm import Seen
 from deepgames.units.checks import require_count, unknown
 from deepgames.units.fitness import require_fit
-from deepgames.units.player import describe_early
+from deepgames.units.player import Rule, describe_early
+from deepgames.units.population import per_unit
 from deepgames.units.sets import ActionSet, require_set
+from deepgames.units.trees import OptState, Params, Updates
 
 # Regret passes if ten times the rounds cut it to this share (1/√T would give 0.32)...
 FALL = 0.6
@@ -31,29 +37,29 @@ def _fails(where: str, advice: str) -> Iterator[None]:
         raise ValueError(f"The player fails {where} ({cause}). {advice}") from error
 
 
-def _layout(tree: Any) -> dict[str, str]:
+def _layout(tree: PyTree) -> dict[str, str]:
     leaves = jax.tree.leaves_with_path(jax.eval_shape(lambda: tree))
     described = {jax.tree_util.keystr(p): f"{v.dtype}{list(v.shape)}" for p, v in leaves}
     return described | {" (its structure)": str(jax.tree.structure(tree))}
 
 
-def _check_mechanics(player: Any, w: Any, g: Any) -> None:
+def _check_mechanics(player: Rule, w: Params, g: Updates, **extra: Seen) -> None:
     key = jax.random.key(0)
 
-    def first_round(g: Any, w: Any) -> Any:
+    def first_round(g: Updates, w: Params) -> tuple[OptState, Updates, OptState]:
         state = player.init(w)
-        return state, *player.update(g, state, w, key=key)
+        return state, *player.update(g, state, w, key=key, **extra)
 
     advice = "Use jnp.where for `if`, jnp for NumPy, and no float() or .item() on arrays."
     with _fails("under jit", advice):
         compiled = jax.jit(first_round)
         before, update, after = compiled(g, w)
     with _fails("under vmap", "Use only JAX operations that can be batched, and no callbacks."):
-        jax.eval_shape(jax.vmap(first_round), jnp.stack([g, -g]), jnp.stack([w, w]))
+        jax.eval_shape(jax.vmap(first_round), *jax.tree.map(lambda v: jnp.stack([v, v]), (g, w)))
     if _layout(update) != _layout(w):
         raise ValueError(
             f"The player's update has the wrong shape or dtype: {list(_layout(update).values())[0]}"
-            f" for weights of {_layout(w)['']}. Return the change to the weights."
+            f" for weights of {list(_layout(w).values())[0]}. Return the change to the weights."
         )
     old, new = _layout(before), _layout(after)
     for name in old:
@@ -62,7 +68,7 @@ def _check_mechanics(player: Any, w: Any, g: Any) -> None:
                 f"The player's state changes shape or dtype: state{name} goes from {old[name]} to "
                 f"{new.get(name, 'nothing')}. Have init make it as update leaves it."
             )
-    results = jax.tree.leaves(compiled(jnp.zeros_like(g), w)[1:])
+    results = jax.tree.leaves(compiled(optax.tree.zeros_like(g), w)[1:])
     has_nan = any(jnp.isnan(v).any() for v in results if jnp.issubdtype(v.dtype, jnp.floating))
     if has_nan or not jnp.isfinite(results[0]).all():
         raise ValueError(
@@ -71,8 +77,53 @@ def _check_mechanics(player: Any, w: Any, g: Any) -> None:
         )
 
 
+def _check_timetable(player: Rule, w: Array, gradients: Array) -> None:
+    def one_round(state: OptState, g: Array) -> tuple[OptState, Array]:
+        update, state = player.update(g, state, w, key=jax.random.key(0))
+        return state, jnp.any(update != 0)
+
+    moved = jax.jit(lambda: jax.lax.scan(one_round, player.init(w), gradients)[1])()
+    gaps = np.diff(np.flatnonzero(moved))
+    if len(gaps) > 2 and gaps.min() == gaps.max() > 1:
+        raise ValueError(
+            f"The player moves only once in {gaps[0]} rounds. Units sleep in some rounds, so what "
+            f"it saves up would be late or lost. Accumulate gradients outside the units."
+        )
+
+
+def _check_on_a_model(player: Rule | Callable[[Reading], Rule], rounds: int) -> tuple[float, float]:
+    """The loss of a small network after a tenth of the rounds and after all, over its first."""
+
+    def loss(w: Params, x: Array) -> Array:
+        hidden = jax.nn.relu(x @ w["hidden"]["kernel"] + w["hidden"]["bias"])
+        return jnp.mean((hidden @ w["head"]["kernel"] - jnp.abs(x[:, :2])) ** 2)
+
+    rng = np.random.default_rng(0)
+    x, hidden, head = (jnp.asarray(rng.normal(size=s), float) for s in [(32, 4), (4, 8), (8, 2)])
+    w = {"hidden": {"kernel": hidden / 2, "bias": jnp.zeros(8)}, "head": {"kernel": head / 3}}
+    reading = read(loss, w, x)
+    tx = per_unit(player(reading) if needs_reading(player) else player, layout=reading)  # type: ignore[operator]
+    _, grads, seen = reading.observe(w, x, needs=tx)
+    _check_mechanics(tx, w, grads, seen=seen)
+
+    def one_round(carry: tuple[Params, OptState], key: Array) -> tuple[PyTree, Array]:
+        value, grads, seen = reading.observe(carry[0], x, needs=tx)
+        updates, state = tx.update(grads, carry[1], carry[0], seen=seen, key=key)
+        return (optax.apply_updates(carry[0], updates), state), value
+
+    keys = jax.random.split(jax.random.key(0), rounds)
+    losses = np.asarray(jax.jit(lambda: jax.lax.scan(one_round, (w, tx.init(w)), keys)[1])())
+    short, long = (losses[[rounds // 10, -1]] / losses[0]).tolist()
+    if not long < FALL:
+        raise ValueError(
+            f"The player does not train a small network: after {rounds:,} rounds its loss is "
+            f"{long:.3g} times the first. Check that it moves against the gradient, and its rate."
+        )
+    return short, long
+
+
 def check_player(
-    player: optax.GradientTransformation,
+    player: Rule | Callable[[Reading], Rule],
     within: ActionSet | None = None,
     *,
     losses: str | None = None,
@@ -80,13 +131,15 @@ def check_player(
     d: int = 4,
     rounds: int = 10_000,
 ) -> dict[str, tuple[float, float]]:
-    """Try a rule for one unit on streams of losses, and say what to change if it is unfit.
+    """Try a rule, and say what to change if it is unfit. Passing is evidence, not proof.
 
-    It raises a `ValueError` if the rule fails under `jit` or `vmap`, gives NaN, leaves its set, or
-    has regret that does not fall. Passing is evidence, not proof.
+    It raises a `ValueError` if the rule fails under `jit` or `vmap`, or gives NaN. A rule for one
+    unit then meets streams of losses, and fails if it leaves its set or its regret does not fall.
+    A rule for a layer or a whole model must train a small network instead.
 
     Args:
-        player: an optax transformation on one vector.
+        player: an optax transformation on one vector; one made by `per_layer` or `whole`; or a
+            function that takes a reading and gives one, such as `nprop_optimiser`.
         within: the action set. It defaults to the player's own.
         losses: the class on which it claims to have no regret, "linear" or "exp-concave". It
             defaults to the player's `losses` attribute, or else to "linear".
@@ -96,7 +149,7 @@ def check_player(
 
     Returns:
         For each stream, the regret per round in the shorter and in the longer run, as a share of
-        the losses' scale.
+        the losses' scale. Or for "network", its loss after each, as a share of its first.
 
     >>> import deepgames as dg
     >>> check_player(optax.sgd(0.1), dg.L2Ball(1.0))
@@ -104,15 +157,12 @@ def check_player(
     ValueError: The player leaves the set on random losses. End its chain with
     dg.players.project(within), or pass refereed=True to rely on a game's referee.
     """
-    require_fit(player)
     require_count("d", d, 2)
     require_count("rounds", rounds, 100)
+    if needs_reading(player) or describe_early(player).scope in ("layer", "whole"):
+        return {"network": _check_on_a_model(player, rounds)}
+    require_fit(player)
     description = describe_early(player)
-    if description.scope not in (None, "unit"):
-        raise ValueError(
-            f"check_player tries a rule for one unit, but this one is "
-            f"{'whole' if description.scope == 'whole' else 'for a layer'}."
-        )
     chosen: Any = agreed_set(description, within)
     require_set(chosen)
     losses = losses or str(getattr(player, "losses", description.losses))
@@ -120,6 +170,7 @@ def check_player(
         raise ValueError(unknown("class of losses", losses, ["linear", "exp-concave"]))
     tx, arena = optax.with_extra_args_support(player), Arena(chosen, d, losses, rounds)
     _check_mechanics(tx, arena.start, arena.pull)
+    _check_timetable(tx, arena.start, arena.noise)
     run = jax.jit(lambda stream, length: arena.run(tx, stream, length, refereed))
     regrets = {}
     for index, stream in enumerate(STREAMS):

@@ -5,10 +5,10 @@ from typing import NamedTuple
 import jax.numpy as jnp
 from jax import Array
 
-from deepgames.units.ledger import find_states, waking_regret
+from deepgames.units.ledger import waking_regret
 from deepgames.units.linear_maps import MomentsState, linear_regret
 from deepgames.units.referee import Sets
-from deepgames.units.trees import Tracked
+from deepgames.units.trees import Tracked, find_states
 
 
 class Equilibrium(NamedTuple):

@@ -24,8 +24,7 @@ from deepgames.analysis.solver import Problem, solve
 from deepgames.analysis.streamed import Case, Products, solve_streamed
 from deepgames.game.accumulation import NOT_IN_PARTS
 from deepgames.game.batches import without_padding
-from deepgames.game.game import Game, training_pass
-from deepgames.game.moving import as_each_layer_saw_it
+from deepgames.game.game import Game, as_each_layer_saw_it, training_pass
 from deepgames.game.state import GameState
 from deepgames.network.models import BareLoss
 from deepgames.units.layout import by_layer

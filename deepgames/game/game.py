@@ -10,7 +10,6 @@ import jax.numpy as jnp
 import optax
 from jax import Array
 
-from deepgames._xla.one_kernel import scan_rounds
 from deepgames._xla.windows import bind_for_a_scan
 from deepgames.game.accumulation import observe_in_parts, require_a_mean
 from deepgames.game.added_losses import (
@@ -23,8 +22,8 @@ from deepgames.game.added_losses import (
 )
 from deepgames.game.batches import one_loss_an_example, real_mean, without_padding
 from deepgames.game.monitoring import choices, teach_monitors
-from deepgames.game.moving import links_of, move_at_once, move_in_turn, seating_of
-from deepgames.game.rules import agreed_sets, check_early, needs_reading, players_in
+from deepgames.game.moving import Links, Turns, chain_of_links, move_at_once, move_in_turn
+from deepgames.game.rules import NOT_IN_TURN, agreed_sets, check_early, needs_reading, players_in
 from deepgames.game.state import GameState, Observation, round_keys
 from deepgames.network.layer import Moves
 from deepgames.network.models import BareLoss, as_model
@@ -43,7 +42,7 @@ from deepgames.units.layout import Overrides, Roles, Roster, path_names, roster
 from deepgames.units.packing import packed
 from deepgames.units.population import require_fit_for
 from deepgames.units.referee import Sets, start_within
-from deepgames.units.seating import Players, signals_of
+from deepgames.units.seating import Players, Seating, seat, signals_of
 from deepgames.units.sets import ActionSet
 from deepgames.units.stand_ins import evaluation_weights
 from deepgames.units.sums import Sum
@@ -251,12 +250,8 @@ class Game:
         return self.move(state, observed), observed.metrics
 
     def play(self, state: GameState, batches: Batch) -> tuple[GameState, dict[str, Any]]:
-        """Play from `state` a round for each entry on the first axis of `batches`.
-
-        It gives what `lax.scan` of `step` gives. Under `jit` on the CPU, it is faster than that
-        for a very small network.
-        """
-        return scan_rounds(self.step, state, batches)
+        """Play from `state` a round for each entry on the first axis of `batches`, in a scan."""
+        return jax.lax.scan(self.step, state, batches)
 
     def observe(
         self,
@@ -318,9 +313,9 @@ class Game:
             The state after the round.
         """
         moved = (
-            move_in_turn(self, state, observed)[0]
+            move_in_turn(links_of(self, state), self.observe, state, observed)[0]
             if self.in_turn
-            else move_at_once(self, state, observed)
+            else move_at_once(links_of(self, state), state, observed)
         )
         is_real = observed.examples > 0
         after = moved.replace(
@@ -338,9 +333,28 @@ class Game:
         return jax.tree.map(lambda new, old: jnp.where(is_real, new, old), after, state)
 
 
+def seating_of(game: Game, state: GameState) -> Seating:
+    return seat(players_in(game, state), game.roster(state), state.params)
+
+
+def links_of(game: Game, state: GameState) -> Links:
+    if game.in_turn and seating_of(game, state).is_one_whole:
+        raise ValueError(NOT_IN_TURN)
+    return chain_of_links(players_in(game, state), game.within, game.track, state)
+
+
+def as_each_layer_saw_it(game: Game, state: GameState, batch: Batch, mask: Array | None) -> Turns:
+    """The state and the observation on which each layer moves. They differ if layers take turns."""
+    observed = game.observe(state, batch, mask)
+    if game.in_turn:
+        return move_in_turn(links_of(game, state), game.observe, state, observed)[1]
+    return dict.fromkeys(observed.awake, (state, observed))
+
+
 def require_game(game: object, function: str) -> None:
     if not isinstance(game, Game):
-        inside = " Pass its `game` attribute, and that game's states." * hasattr(game, "game")
+        advice = " Pass its `game` attribute, and that game's states."
+        inside = advice if hasattr(game, "game") else ""
         raise ValueError(f"{function} cannot measure a {type(game).__name__}.{inside}")
 
 

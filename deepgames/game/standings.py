@@ -14,7 +14,6 @@ from deepgames.units.ledger import (
     Account,
     accounts,
     external_regret,
-    find_states,
     no_regret_rate,
     per_waking_round,
     regret_multiple,
@@ -22,7 +21,7 @@ from deepgames.units.ledger import (
 from deepgames.units.packing import unpacked
 from deepgames.units.population import PopulationState, unit_axes
 from deepgames.units.seating import seat
-from deepgames.units.trees import OptState, Tracked
+from deepgames.units.trees import OptState, Tracked, find_states
 
 
 def guarantees(game: Game | CircadianGame, state: Tracked) -> dict[str, Guarantee | None]:

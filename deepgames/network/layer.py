@@ -12,7 +12,6 @@ import numpy as np
 from jax import Array
 from jax.ad_checkpoint import checkpoint_name
 
-from deepgames._xla.dense import joint_gradient_hooks
 from deepgames._xla.windows import convolution_by, patches_are_faster
 from deepgames.network.gates.chance import DropConnect, Dropout
 from deepgames.network.gates.monitored import Decision, Monitored
@@ -223,8 +222,6 @@ class Layer(nn.Module):
         hooks: dict[str, Any] = {}
         if is_dense and on_edges:
             hooks["dot_general"] = product
-        elif is_dense and x.ndim == 2 and self.has_rng(GATE_STREAM):  # in training
-            hooks = joint_gradient_hooks(affine)
         is_monitored = any(isinstance(gate, Monitored) for gate in self.gates)
         if is_conv and (on_edges or spell_out or is_monitored or patches_are_faster()):
             hooks["conv_general_dilated"] = convolution_by(product)

@@ -12,12 +12,11 @@ from deepgames.players.ogd import projected_step
 from deepgames.units.checks import require_positive
 from deepgames.units.description import Description, Figure, Guarantee, combine
 from deepgames.units.layout import Layout
-from deepgames.units.ledger import find_states
 from deepgames.units.player import Player, Rule, describe_early, vector_player
 from deepgames.units.sets import ActionSet, require_set
 from deepgames.units.stand_ins import read_weights
 from deepgames.units.sums import Sum
-from deepgames.units.trees import Params, Tracked, Updates
+from deepgames.units.trees import Params, Tracked, Updates, find_states
 
 
 def project(within: ActionSet) -> Player:

@@ -8,8 +8,7 @@ from typing import Any
 import jax.numpy as jnp
 from jax.extend import core
 
-from deepgames._xla.dense import AFFINE
-from deepgames._xla.jaxprs import Equation, Program, called, evaluate, function_name
+from deepgames._xla.jaxprs import Equation, Program, called, evaluate
 
 # Steps that are no operations: a value's way into a scan, out of it, and round to its next turn.
 SHARE, START, SLICE, END, STACK, CARRY = "share start slice_in end stack_out carry".split()
@@ -111,8 +110,6 @@ class Graph:
                 node.name, node.body = "remat", Body(values, [], [])
                 node.outputs = self._inline(inner, values, node.body.nodes, scans)
             else:
-                if inner is not None and function_name(inner) == AFFINE:  # x, kernel and bias
-                    node.name, node.params = "dot_general", _MATRIX_PRODUCT
                 self._link(node)
             return node.outputs
 
@@ -135,6 +132,3 @@ class Graph:
             cross(END if place < carried else STACK, inner, outer)
             if place < carried:
                 cross(CARRY, inner, body.inputs[shared + place])
-
-
-_MATRIX_PRODUCT = {"dimension_numbers": (((1,), (0,)), ((), ()))}

@@ -72,8 +72,6 @@ def _numbered_alike(units: View, by_unit: np.ndarray, bias: View, by_entry: np.n
 
 def _additions(use: Use) -> Iterator[tuple[int, Node, int, View]]:
     """Each addition to a use's result, by distance, with the other operand's place."""
-    if len(use.node.inputs) == 3 and use.node.name == "dot_general":
-        yield 0, use.node, 2, use.result
     waiting = [(1, use.output, use.result)]
     for distance, value, view in waiting:
         for node, place in value.readers if distance <= _BIAS_REACH else ():
@@ -109,7 +107,7 @@ def _join_biases(
         if layer.bias == view.leaf:
             use.biased = use.biased or node.outputs[0]
             # Its inputs times its δ are its gradient only if no path goes round the bias.
-            is_sole = node is use.node or len(use.output.readers) == 1
+            is_sole = len(use.output.readers) == 1
             use.weights = use.weights.but(is_exact=use.weights.is_exact & view.is_exact & is_sole)
             joints |= {(view.leaf, own) for own in [node, *(pick.lookup for pick in view.picks)]}
     for bias, layer in owners.items():

@@ -127,8 +127,6 @@ def dot_axes(node: Node, place: int) -> tuple[list[int], list[int], list[int]]:
 
 
 def _after_dot(node: Node, place: int, axis: int) -> list[int]:
-    if place > 1:  # a bias
-        return [1]
     batch, free, _ = dot_axes(node, place)
     if axis in batch:
         return [batch.index(axis)]

@@ -27,12 +27,11 @@ from deepgames.units.ledger import (
     LedgerState,
     accounts,
     external_regret,
-    find_states,
     no_regret_rate,
     regret_multiple,
 )
 from deepgames.units.packing import unpacked
-from deepgames.units.trees import Params, Tracked
+from deepgames.units.trees import Params, Tracked, find_states
 
 OF_A_GAME = GameState | CircadianState
 

@@ -11,9 +11,9 @@ from jax import Array
 from deepgames._xla.products import inner
 from deepgames.units.alarm import Awake, Seen
 from deepgames.units.layout import Layout, roster
-from deepgames.units.ledger import accounts, counted_awake, find_states, per_waking_round
+from deepgames.units.ledger import accounts, counted_awake, per_waking_round
 from deepgames.units.sums import Sum
-from deepgames.units.trees import Params, Tracked, Updates
+from deepgames.units.trees import Params, Tracked, Updates, find_states
 
 
 class MapsState(NamedTuple):

@@ -10,20 +10,17 @@ import optax
 from jax import Array
 from jax.extend import core
 
-from deepgames._xla.compiling import quick_jit
-from deepgames._xla.jaxprs import evaluate, operations
-from deepgames.units.checks import is_traced
+from deepgames._xla.jaxprs import operations
 from deepgames.units.description import Scope
 from deepgames.units.player import (
     MADE_UP,
     Rule,
     describe_early,
+    probing,
     require_transformation,
-    standing_aside,
 )
-from deepgames.units.trees import Params
+from deepgames.units.trees import Params, find_states
 
-TRIAL_ROUNDS = 4096  # enough to see two moves of a rule that waits up to 2,048 rounds
 _A_LAYER = {"layer": {"kernel": np.zeros((6, 5)), "bias": np.zeros(5)}}
 # These only move numbers about, so a vector and a matrix may well need different ones.
 _REARRANGING = frozenset(
@@ -46,7 +43,7 @@ def _first_round(rule: Rule, like: Params, with_loss: bool = False) -> core.Clos
 
     like = jax.tree.map(lambda v: jax.ShapeDtypeStruct(v.shape, jnp.result_type(float)), like)
     try:
-        with standing_aside():
+        with probing():
             return jax.make_jaxpr(first_round)(like, like)
     except Exception:  # no verdict: if it fails on real weights too, the user sees that error
         return None
@@ -76,50 +73,32 @@ def _arithmetic(rule: Rule, like: Params) -> collections.Counter[str] | None:
 
 def _require_blind_to_shapes(rule: Rule, params: Params) -> None:
     """A unit's vector has no name and one axis, so a rule must not choose what to do by either."""
-    # A leaf of each name and rank, but small: a rule may do less for large ones, to save memory.
+    # A leaf of each name and rank, and large enough that Adafactor would factor it.
     named = jax.tree.map(
-        lambda leaf: jax.ShapeDtypeStruct((6, 5, 4, 3, 2, 2)[: np.ndim(leaf)], jnp.float32), params
+        lambda leaf: jax.ShapeDtypeStruct((160, 150, 4, 3, 2, 2)[: np.ndim(leaf)], jnp.float32),
+        params,
     )
     vectors = [jax.ShapeDtypeStruct((leaf.size,), leaf.dtype) for leaf in jax.tree.leaves(named)]
     on_a_model = _arithmetic(rule, named)
     if on_a_model is not None and on_a_model != _arithmetic(rule, vectors):
         raise ValueError(
             "This optimiser treats weights by their shape or their name: it works on matrices, as "
-            "Muon and GaLore do, or it has a mask. On one unit's vector it would silently be "
+            "Muon and Adafactor do, or it has a mask. On one unit's vector it would silently be "
             "another rule. Use dg.whole(optimiser), or `whole: true` in a config. With no mask, "
             "dg.per_layer(optimiser) gives it each layer's matrix and lets units sleep. If you do "
             "mean its rule for vectors, use optax.flatten(optimiser)."
         )
 
 
-def holds_updates_back(rule: Rule, like: Params) -> bool:
-    """Whether it moves only now and then, on a timetable of its own, as `MultiSteps` does."""
-    program = _first_round(rule, like)
-    if program is None or "rem" not in operations(program):  # a timetable counts modulo a period
+def saves_gradients_up(rule: Rule, like: Params) -> bool:
+    """Whether it holds one of optax's links that move only every few rounds."""
+    kinds = optax.MultiStepsState, optax.ApplyEvery
+    try:
+        with probing():
+            state = jax.eval_shape(rule.init, like)
+    except Exception:  # no verdict, as above
         return False
-    tx = optax.with_extra_args_support(rule)
-
-    def moves(w: Params, gradients: Params) -> Array:
-        def one_round(state: Any, g: Params) -> tuple[Any, Array]:
-            update, state = tx.update(g, state, w, key=jax.random.key(0))
-            return state, optax.tree.norm(update) != 0
-
-        return jax.lax.scan(one_round, tx.init(w), gradients)[1]
-
-    rng = np.random.default_rng(0)
-    weights, gradients = (
-        jax.tree.map(lambda v, n=n: rng.normal(size=(*n, *v.shape)).astype(v.dtype), like)
-        for n in [(), (TRIAL_ROUNDS,)]
-    )
-    with standing_aside():
-        trial = jax.make_jaxpr(moves)(weights, gradients)
-    # A traced constant, such as a swept rate, has no value yet, and any will do.
-    known = [np.full(c.shape, 0.5, c.dtype) if is_traced(c) else c for c in trial.consts]
-    run = quick_jit(lambda *given: evaluate(core.ClosedJaxpr(trial.jaxpr, known), given))
-    arguments = jax.tree.leaves((weights, gradients))
-    shapes = [jax.ShapeDtypeStruct(value.shape, value.dtype) for value in arguments]
-    moved = np.flatnonzero(run.lower(*shapes).compile()(*arguments)[0])
-    return len(moved) > 1 and np.median(np.diff(moved)) > 1
+    return bool(find_states(state, kinds))
 
 
 def require_fit(rule: Rule, scope: Scope | None = None, params: Params | None = None) -> None:
@@ -131,7 +110,7 @@ def require_fit(rule: Rule, scope: Scope | None = None, params: Params | None = 
         return
     if scope == "unit":
         _require_blind_to_shapes(rule, _A_LAYER if params is None else params)
-    if params is None and holds_updates_back(rule, [MADE_UP[scope]]):
+    if params is None and saves_gradients_up(rule, [MADE_UP[scope]]):
         raise ValueError(
             "This optimiser saves gradients up and moves only every few rounds, as "
             "optax.MultiSteps does. Units sleep in some rounds, so their updates would be late or "

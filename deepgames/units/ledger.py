@@ -19,7 +19,7 @@ from deepgames.units.referee import Sets, sets_by_layer
 from deepgames.units.sets import BUILT_IN, ActionSet, norm
 from deepgames.units.stacks import Leaves, Stack, Stacked, opened, stacks_of, unstacked
 from deepgames.units.sums import Sum, wide
-from deepgames.units.trees import Params, Tracked, Updates
+from deepgames.units.trees import Params, Tracked, Updates, find_states
 
 # Keeping Σ g is bound by memory traffic, so its compensation is settled only now and then.
 SETTLE_EVERY = 16
@@ -313,12 +313,6 @@ def track_regret(
         return updates, _entered(state, _Round.of(updates, params, awake, seen, layout))
 
     return optax.GradientTransformationExtraArgs(init, update)
-
-
-def find_states(state: Tracked, kind: type) -> list[Any]:
-    """Every node of type `kind` in an optax or game state."""
-    nodes = jax.tree.leaves(state, is_leaf=lambda node: isinstance(node, kind))
-    return [node for node in nodes if isinstance(node, kind)]
 
 
 def _is_boxed(node: Any) -> bool:

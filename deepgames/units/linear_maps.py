@@ -12,12 +12,12 @@ from deepgames._xla.batching import one_at_a_time
 from deepgames.units.alarm import Awake, Seen
 from deepgames.units.checks import unknown
 from deepgames.units.layout import Layout, roster
-from deepgames.units.ledger import accounts, counted_awake, find_states, per_waking_round
+from deepgames.units.ledger import accounts, counted_awake, per_waking_round
 from deepgames.units.memory import require_device_memory
 from deepgames.units.referee import Sets, sets_by_layer
 from deepgames.units.sets import ActionSet, Box, L1Ball, L2Ball, Simplex
 from deepgames.units.sums import Sum
-from deepgames.units.trees import Params, Tracked, Updates
+from deepgames.units.trees import Params, Tracked, Updates, find_states
 
 
 @one_at_a_time

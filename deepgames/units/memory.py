@@ -1,14 +1,12 @@
 """Refusing, before it is allocated, what would not fit in memory."""
 
 import os
-from pathlib import Path
 
 import jax
 import psutil
 from jaxtyping import PyTree
 
 STATED = "DEEPGAMES_MEMORY_GB"
-_OWN_GROUPS, _GROUPS = Path("/proc/self/cgroup"), Path("/sys/fs/cgroup")
 
 
 def size_in_bytes(tree: PyTree) -> int:
@@ -31,34 +29,6 @@ def _stated_limit() -> int | None:
     return limit
 
 
-def _control_group_limits() -> list[int]:
-    """Linux's limits on this process's group and on each above it, in cgroup v2 and v1."""
-    files = [_GROUPS / "memory.max", _GROUPS / "memory" / "memory.limit_in_bytes"]
-    for line in _OWN_GROUPS.read_text().splitlines() if _OWN_GROUPS.exists() else []:
-        _, controllers, path = line.split(":", 2)
-        for group in [own := Path(path.lstrip("/")), *own.parents]:
-            if not controllers:
-                files.append(_GROUPS / group / "memory.max")
-            elif "memory" in controllers.split(","):
-                files.append(_GROUPS / "memory" / group / "memory.limit_in_bytes")
-    texts = [file.read_text().strip() for file in files if os.access(file, os.R_OK)]
-    return [int(text) for text in texts if text.isdecimal()]
-
-
-def _slurm_limits() -> list[int]:
-    """Slurm may enforce its allocation by polling, with no control group. 0 means all."""
-
-    def number(name: str) -> int:
-        return int(text) if (text := os.environ.get(f"SLURM_{name}", "")).isdecimal() else 0
-
-    megabytes = [
-        number("MEM_PER_NODE"),
-        number("MEM_PER_CPU") * number("CPUS_ON_NODE"),
-        number("MEM_PER_GPU") * number("GPUS_ON_NODE"),
-    ]
-    return [size * 2**20 for size in megabytes if size]
-
-
 def _process_limits() -> list[int]:
     """Those that `ulimit` sets, where the system has them."""
     kinds = [
@@ -69,8 +39,7 @@ def _process_limits() -> list[int]:
 
 def host_memory() -> int:
     """The bytes that this process may use on its machine."""
-    found = [psutil.virtual_memory().total, *_control_group_limits(), *_slurm_limits()]
-    return _stated_limit() or min(found + _process_limits())
+    return _stated_limit() or min([psutil.virtual_memory().total, *_process_limits()])
 
 
 def accelerator_memory() -> int | None:

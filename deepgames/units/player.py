@@ -36,7 +36,7 @@ MADE_UP: Shapes = {
     "layer": jax.ShapeDtypeStruct((3, 2), jnp.float32),
     "whole": jax.ShapeDtypeStruct((3,), jnp.float32),
 }
-_STANDING_ASIDE = contextvars.ContextVar("standing_aside", default=False)
+_PROBING = contextvars.ContextVar("probing", default=False)
 
 
 class Player(optax.GradientTransformationExtraArgs):
@@ -83,17 +83,17 @@ class Player(optax.GradientTransformationExtraArgs):
 
 
 @contextlib.contextmanager
-def standing_aside() -> Iterator[None]:
+def probing() -> Iterator[None]:
     """Our own players pass any tree through untouched, so that other links can be tried."""
-    token = _STANDING_ASIDE.set(True)
+    token = _PROBING.set(True)
     try:
         yield
     finally:
-        _STANDING_ASIDE.reset(token)
+        _PROBING.reset(token)
 
 
-def is_standing_aside() -> bool:
-    return _STANDING_ASIDE.get()
+def is_probing() -> bool:
+    return _PROBING.get()
 
 
 def _is_vector(weights: Params) -> bool:
@@ -159,7 +159,7 @@ def vector_player(
     def init(params: Params) -> OptState:
         if _is_vector(params):
             return DescribedState.of(start(jnp.asarray(params)), {EVERY_OTHER_LAYER: description})
-        if is_standing_aside():
+        if is_probing():
             return ()
         raise ValueError(
             "This player takes one unit's vector. For a matrix or a tree of parameters, "
@@ -171,7 +171,7 @@ def vector_player(
     ) -> tuple[Updates, OptState]:
         if params is None:
             raise ValueError("This player needs its weights: call update(grads, state, params).")
-        if is_standing_aside() and not _is_vector(params):
+        if is_probing() and not _is_vector(params):
             return updates, state
         asked = needed(description, extra)
         step, after = move(jnp.asarray(updates), unwrapped(state), jnp.asarray(params), **asked)

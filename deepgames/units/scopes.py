@@ -15,14 +15,14 @@ from deepgames.units.description import (
     rewrapped,
     unwrapped,
 )
-from deepgames.units.fitness import holds_updates_back, require_fit
+from deepgames.units.fitness import require_fit, saves_gradients_up
 from deepgames.units.layout import EVERY_OTHER_LAYER, roster
 from deepgames.units.player import (
     MADE_UP,
     Player,
     Rule,
     describe_early,
-    is_standing_aside,
+    is_probing,
     keywords_of,
     needed,
     with_keywords,
@@ -58,7 +58,7 @@ def whole(tx: Rule) -> Player:
     except ValueError:  # its links' scopes differ, which is no conflict where all take trees
         inside = Description(needs=frozenset({"awake"}))
     # Who woke in this round says nothing of a gradient saved up over several.
-    saves_up = "awake" in inside.needs and holds_updates_back(tx, MADE_UP["whole"])
+    saves_up = "awake" in inside.needs and saves_gradients_up(tx, MADE_UP["whole"])
 
     def init(params: Params) -> OptState:
         state = rule.init(params)
@@ -114,7 +114,7 @@ def layer_player(rule: Rule, about: Description) -> Player:
     def init(params: Params) -> OptState:
         if is_matrix(params):
             return DescribedState.of(rule.init(params), {EVERY_OTHER_LAYER: description})
-        if is_standing_aside():
+        if is_probing():
             return ()
         state = on_a_tree.init(params)
         return DescribedState.of(state, dict.fromkeys(roster(params), description))
@@ -123,7 +123,7 @@ def layer_player(rule: Rule, about: Description) -> Player:
         updates: Updates, state: OptState, params: Params | None = None, **extra: Any
     ) -> tuple[Updates, OptState]:
         if not is_matrix(updates):
-            if is_standing_aside():
+            if is_probing():
                 return updates, state
             updates, after = on_a_tree.update(updates, unwrapped(state), params, **extra)
             return updates, rewrapped(after, state)

@@ -7,10 +7,9 @@ import jax
 import optax.contrib
 
 from deepgames.units.layout import Layout, layout_of, roster
-from deepgames.units.ledger import find_states
 from deepgames.units.population import PopulationState
 from deepgames.units.seating import as_subtree
-from deepgames.units.trees import Params, Tracked
+from deepgames.units.trees import Params, Tracked, find_states
 
 
 def read_weights(

@@ -33,3 +33,9 @@ def is_key(leaf: Array) -> bool:
 
 def batch_size(x: Inputs) -> int:
     return len(jax.tree.leaves(x)[0])
+
+
+def find_states(state: Tracked, kind: type | tuple[type, ...]) -> list[Any]:
+    """Every node of type `kind` in an optax or game state."""
+    nodes = jax.tree.leaves(state, is_leaf=lambda node: isinstance(node, kind))
+    return [node for node in nodes if isinstance(node, kind)]

@@ -73,7 +73,12 @@ def test_a_refereed_rule_may_leave_the_set_and_its_regret_is_as_theory_says():
     [
         ({"within": None}, "must be an action set"),
         ({"player": "sgd"}, "optax transformation"),
-        ({"player": dg.whole(optax.sgd(0.1))}, "this one is whole"),
+        ({"player": dg.whole(optax.scale(0.001))}, "does not train a small network"),
+        (
+            {"player": dg.whole(optax.stateless_with_tree_map(lambda g, w: -g / jnp.abs(g)))},
+            "zero gradient",
+        ),
+        ({"player": optax.conditionally_mask(optax.sgd(0.1), lambda t: t % 3 == 0)}, "once in 3"),
         ({"player": optax.lbfgs()}, "value function"),
         ({"player": p.ogd(0.1, dg.Box(1.0))}, "keeps to Box"),
         ({"losses": "convex"}, "Unknown class of losses"),
@@ -84,3 +89,12 @@ def test_a_refereed_rule_may_leave_the_set_and_its_regret_is_as_theory_says():
 def test_bad_input_is_refused(arguments, message):
     with pytest.raises(ValueError, match=message):
         dg.check_player(**{"player": p.ogd(0.1), "within": BALL} | arguments)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    "player", [dg.nprop_optimiser, dg.whole(optax.adam(0.01)), dg.players.nprop_shared(0.1, 1.0)]
+)
+def test_a_rule_for_a_layer_or_a_model_is_tried_on_a_network(player):
+    short, long = dg.check_player(player, rounds=300)["network"]
+    assert 0 < long < short < 1

@@ -23,36 +23,6 @@ CONFIG = {
 }
 
 
-@pytest.fixture
-def groups(tmp_path, monkeypatch):
-    monkeypatch.setattr(memory, "_OWN_GROUPS", tmp_path / "own")
-    monkeypatch.setattr(memory, "_GROUPS", tmp_path)
-    return tmp_path
-
-
-@pytest.mark.parametrize(
-    ("own", "file"),
-    [
-        ("0::/slurm/job/step", "slurm/job/memory.max"),
-        ("5:cpu:/\n4:memory:/slurm/job/step", "memory/slurm/job/memory.limit_in_bytes"),
-        ("4:memory:/docker/unseen", "memory/memory.limit_in_bytes"),
-    ],
-)
-def test_a_limit_on_any_control_group_above_the_process_counts(own, file, groups):
-    (groups / "own").write_text(own)
-    (groups / file).parent.mkdir(parents=True)
-    (groups / file).write_text("123456\n")
-    (groups / "memory.max").write_text("max\n")
-    assert memory.host_memory() == 123456
-
-
-@pytest.mark.parametrize("settings", [{"MEM_PER_NODE": 6}, {"MEM_PER_CPU": 2, "CPUS_ON_NODE": 3}])
-def test_slurms_allocation_counts(settings, groups, monkeypatch):
-    for name, value in settings.items():
-        monkeypatch.setenv(f"SLURM_{name}", str(value))
-    assert memory.host_memory() == 6 * 2**20
-
-
 def eight_gpus(monkeypatch, size):
     gpu = types.SimpleNamespace(memory_stats=lambda: {"bytes_limit": size})
     monkeypatch.setattr(

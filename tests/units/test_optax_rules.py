@@ -30,7 +30,7 @@ OPTIMISERS = {
 } | {"cocob": optax.contrib.cocob}
 REFUSED = (
     dict.fromkeys(["lbfgs", "polyak_sgd", "momo", "momo_adam", "sophia"], "value function")
-    | dict.fromkeys(["muon", "galore", "sm3"], r"works on matrices.*dg\.whole")
+    | dict.fromkeys(["muon", "galore", "sm3", "adafactor"], r"works on matrices.*dg\.whole")
     | {"dpsgd": "each example"}
 )
 

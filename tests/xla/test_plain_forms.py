@@ -1,6 +1,4 @@
-"""Each faster form gives what plain JAX gives, and the switch does turn it off."""
-
-import functools
+"""The CPU's faster forms give what the plain forms give, which accelerators run."""
 
 import flax.linen as nn
 import jax
@@ -10,8 +8,7 @@ import pytest
 from threadpoolctl import threadpool_info, threadpool_limits
 
 import deepgames as dg
-from deepgames._xla import compiling, lapack, native
-from deepgames._xla.switch import TRICKS, VARIABLE, is_on
+from deepgames._xla import compiling, lapack
 from deepgames._xla.windows import bind_for_a_scan
 
 pytestmark = pytest.mark.skipif(jax.default_backend() != "cpu", reason="most are for the CPU")
@@ -32,21 +29,15 @@ GAMES = {
     "matching": lambda: (dense(3), dg.players.regret_matching(dg.L1Ball(2.0)), (2, 4)),
     "nprop": lambda: (dg.Layer(nn.Dense(2), [dg.gates.relu()]), dg.players.nprop(0.3, 1.0), (1, 9)),
     "convolution": lambda: (convolution(), optax.sgd(0.1), (2, 7, 2)),
-    "tiny": lambda: (dense(3), optax.sgd(0.1), (1, 4)),
-}
-USED_BY = dict.fromkeys(set(TRICKS) - {"quick_compile", "one_lapack_thread"}, "adam") | {
-    "columns": "matching",
-    "nprop_kernel": "nprop",
-    "patches": "convolution",
-    "one_kernel": "tiny",
 }
 
 
-@functools.cache
-def played(name, setting):
+def played(name, is_plain):
     """The program's text, and its weights and regrets after more rounds than the ledger defers."""
     with pytest.MonkeyPatch.context() as patch:
-        patch.setenv(VARIABLE, setting)
+        if is_plain:
+            patch.setattr(jax, "default_backend", lambda: "gpu")
+            patch.setattr(jax.lax, "platform_dependent", lambda *v, cpu, default: default(*v))
         jax.clear_caches()
         model, player, shape = GAMES[name]()
         game, rng = dg.Game(model, dg.errors.cross_entropy, player), np.random.default_rng(0)
@@ -63,49 +54,23 @@ def played(name, setting):
     return program.as_text(), program.compile()(x, y)
 
 
-def assert_agree(name, setting):
-    (plain_text, plain), (text, fast) = played(name, setting), played(name, "0")
+@pytest.mark.slow
+@pytest.mark.parametrize("name", GAMES)
+def test_a_game_is_the_same_in_plain_forms(name):
+    (plain_text, plain), (text, fast) = played(name, True), played(name, False)
     assert plain_text != text
     for one, other in zip(jax.tree.leaves(plain), jax.tree.leaves(fast), strict=True):
         np.testing.assert_allclose(one, other, rtol=1e-4, atol=1e-6)
 
 
-@pytest.mark.slow
-@pytest.mark.parametrize("trick", sorted(USED_BY))
-def test_a_game_is_the_same_without_each_trick(trick):
-    if trick == "nprop_kernel" and not native.cpu_kernel("factors.cc"):
-        pytest.skip("there is no C++ compiler")
-    assert_agree(USED_BY[trick], trick)
+def test_quick_compilation_gives_the_same_numbers():
+    x = np.linspace(0, 1, 9, dtype="f")
+    np.testing.assert_allclose(compiling.quick_jit(jax.nn.softmax)(x), jax.nn.softmax(x), rtol=1e-6)
 
 
-@pytest.mark.slow
-def test_a_game_is_the_same_without_them_all():
-    assert_agree("tiny", "1")
-
-
-def test_quick_compilation_gives_the_same_numbers(monkeypatch):
-    x, found = np.linspace(0, 1, 9, dtype="f"), {}
-    for setting in "01":
-        monkeypatch.setenv(VARIABLE, setting)
-        found[bool(compiling.unoptimised())] = compiling.quick_jit(jax.nn.softmax)(x)
-    np.testing.assert_allclose(found[True], found[False], rtol=1e-6)
-
-
-def test_one_lapack_thread_gives_the_same_factors(monkeypatch):
-    matrix, found = np.cov(np.random.default_rng(0).normal(size=(200, 900))).astype("f"), {}
-    jax.numpy.linalg.cholesky(matrix)  # loads the library
-    for setting in "01":
-        monkeypatch.setenv(VARIABLE, setting)
-        with threadpool_limits(2, "blas"), lapack.one_lapack_thread():
-            threads = max(p["num_threads"] for p in threadpool_info() if p["user_api"] == "blas")
-            found[threads] = np.asarray(jax.numpy.linalg.cholesky(matrix))
-    np.testing.assert_allclose(found[1], found[2], atol=1e-5)
-
-
-def test_a_misspelt_setting_is_refused(monkeypatch):
-    monkeypatch.setenv(VARIABLE, "patchez")
-    with pytest.raises(ValueError, match="must be 0, 1, or some of .*patches.*'patchez'"):
-        is_on("patches")
+def test_lapack_is_held_to_one_thread():
+    with threadpool_limits(2, "blas"), lapack.one_lapack_thread():
+        assert {p["num_threads"] for p in threadpool_info() if p["user_api"] == "blas"} == {1}
 
 
 @pytest.mark.parametrize("numbers", [("NCHW", "OIHW", "NCHW"), ("NHWC", "HWIO", "CNWH")])

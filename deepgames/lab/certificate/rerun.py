@@ -12,7 +12,8 @@ from deepgames.analysis.monitor_regret import Evaluator, MonitorRegret
 from deepgames.analysis.recording import Recording, Round, Tape
 from deepgames.analysis.streamed import Case
 from deepgames.game.accumulation import NOT_IN_PARTS
-from deepgames.game.moving import as_each_layer_saw_it, as_one_round
+from deepgames.game.game import as_each_layer_saw_it
+from deepgames.game.moving import as_one_round
 from deepgames.game.state import GameState
 from deepgames.lab.build.experiment import Experiment
 from deepgames.lab.certificate import replays
