@@ -1,7 +1,9 @@
 """Writing a run's weights as a safetensors file, which plain Flax can load."""
 
+import json
 from pathlib import Path
 
+from deepgames.lab.build.origin import read_meaning
 from deepgames.lab.config.bad_input import blame
 from deepgames.lab.store.checkpoints import choose_checkpoint
 from deepgames.lab.store.origins import as_safetensors
@@ -26,6 +28,7 @@ def export(folder: str | Path, out: str | Path, *, checkpoint: str | int = "last
     """
     stored, out = choose_checkpoint(Path(folder), checkpoint), Path(out)
     metadata = {"format": "flax", "round": str(stored.progress["rounds"])}
+    metadata["meaning"] = json.dumps(read_meaning(str(folder)))
     content = as_safetensors(stored.weights(), metadata)
     with blame(f"--out {out} must be a new file in a folder that exists", OSError):
         file = out.open("xb")

@@ -12,6 +12,7 @@ from deepgames.game.batches import one_loss_an_example
 from deepgames.game.game import Game
 from deepgames.game.state import GameState
 from deepgames.lab.build.game import build_game, rules_by_layer
+from deepgames.lab.build.inheriting import Loaded, data_for_origin
 from deepgames.lab.build.network import with_names
 from deepgames.lab.build.origin import Origin, read_origin
 from deepgames.lab.build.players import player_label
@@ -23,6 +24,7 @@ from deepgames.lab.config.catalogue import Catalogue
 from deepgames.lab.config.loading import ConfigLike, load_config
 from deepgames.lab.config.schema import Choice, Config, PlayerChoice
 from deepgames.lab.data.load import load_data
+from deepgames.lab.data.meaning import Meaning
 from deepgames.lab.data.source import Source, source_of
 from deepgames.network.stock.gpt import GPT
 from deepgames.network.stock.transformer import Transformer
@@ -187,10 +189,14 @@ def prepare(
     config = load_config(config_like, overrides, catalogue)
     loaded = {} if loaded is None else loaded
     for_model, has_own_error = config.model is not None, "." in (config.error or "")
-    if (key := repr((config.data, for_model, has_own_error))) not in loaded:
-        loaded[key] = load_data(
-            config.data, catalogue, for_model=for_model, has_own_error=has_own_error
-        )
-    data, section = loaded[key]
+
+    def load(inherited: Meaning) -> Loaded:
+        if (key := repr((config.data, for_model, has_own_error, inherited))) not in loaded:
+            loaded[key] = load_data(
+                config.data, catalogue, inherited, for_model=for_model, has_own_error=has_own_error
+            )
+        return loaded[key]
+
+    data, section = data_for_origin(config, catalogue, load)
     source = source_of(data, section, config.train.batch_size)
     return Experiment(config.model_copy(update={"data": section}), source, catalogue)

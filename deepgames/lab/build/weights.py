@@ -2,6 +2,7 @@
 
 import sys
 from collections.abc import Mapping, Sequence
+from fnmatch import fnmatchcase
 from typing import Any
 
 import jax
@@ -44,9 +45,10 @@ def weight_names(params: Params, collections: Variables) -> list[str | None]:
     return names
 
 
-def _is_under(name: str, part: str) -> bool:
-    """`Dense_0` covers `params/Dense_0/kernel`, and so does `params`."""
-    return any(f"{own}/".startswith(f"{part}/") for own in (name, name.partition("/")[2]))
+def is_under(name: str, part: str) -> bool:
+    """`Dense_0` covers `params/Dense_0/kernel`, and so do `params` and the pattern `Dense_*`."""
+    paths = f"{name}/", f"{name.partition('/')[2]}/"
+    return any(path.startswith(f"{part}/") or fnmatchcase(path, f"{part}/*") for path in paths)
 
 
 def _as_the_model_names_them(
@@ -83,10 +85,10 @@ def matched(
     given = _as_the_model_names_them(origin.arrays, wanted)
     every = list(wanted | given)
     for part in afresh:
-        if not any(_is_under(name, part) for name in every):
+        if not any(is_under(name, part) for name in every):
             layers = dict.fromkeys(n.removeprefix("params/").rpartition("/")[0] or n for n in every)
             raise BadInput(f"train.start_afresh: {unknown('name', part, layers)}")
-    taken = [name for name in every if not any(_is_under(name, part) for part in afresh)]
+    taken = [name for name in every if not any(is_under(name, part) for part in afresh)]
     if not taken:
         raise BadInput("train.start_afresh covers every array, so unset train.start_from instead.")
     if faults := [f for name in taken if (f := _misfit(name, given.get(name), wanted.get(name)))]:

@@ -32,6 +32,7 @@ class DataConfig(Section):
     encoding: str | None = None
     scale: bool | None = None
     split_seed: Seed = 0
+    named_splits: bool | None = None
     pool: Count | None = None
     examples: Annotated[int, Field(ge=1, lt=2**31)] | None = None
     drift: list[Annotated[int, Field(ge=1, lt=2**31)]] | None = None

@@ -1,20 +1,23 @@
 """Data that are arrays already: NPZ, LIBSVM and CIFAR-10's binary batches."""
 
 import dataclasses
+import itertools
 import re
 import zipfile
 from collections.abc import Collection, Mapping
-from pathlib import Path
+from pathlib import Path, PurePath
 from typing import Any
 
 import numpy as np
 import pandas as pd
+import scipy.sparse
 
 from deepgames.lab.config.bad_input import blame
 from deepgames.lab.config.data_keys import DataConfig
 from deepgames.lab.data import sequences
 from deepgames.lab.data.compressed import DAMAGE, unpacked
-from deepgames.lab.data.dataset import Examples
+from deepgames.lab.data.dataset import Examples, sets_of
+from deepgames.lab.data.folders import SPLIT_WORDS, split_of, words_of
 from deepgames.lab.data.idx import read_idx
 from deepgames.lab.data.stream import described
 from deepgames.lab.data.targets import targets
@@ -44,10 +47,15 @@ def as_inputs(x: np.ndarray) -> Any:
     return (x[..., None] if x.ndim == 3 else x).astype(np.float32) / 255
 
 
-def read_npz(path: Path) -> dict[str, np.ndarray]:
+def _unpacked_size(path: Path) -> int:
     with blame(f"{path} is not a readable NPZ file", OSError, *DAMAGE):
         with zipfile.ZipFile(path) as archive:
-            require_memory("Its arrays", sum(f.file_size for f in archive.filelist), 6, _FEWER)
+            return sum(part.file_size for part in archive.filelist)
+
+
+def read_npz(path: Path) -> dict[str, np.ndarray]:
+    require_memory("Its arrays", _unpacked_size(path), 6, _FEWER)
+    with blame(f"{path} is not a readable NPZ file", OSError, *DAMAGE):
         with np.load(path, allow_pickle=False) as archive:
             if len({name.lower() for name in archive}) < len(archive):
                 raise ValueError(f"of its arrays {list(archive)}, two differ only in case.")
@@ -70,15 +78,50 @@ def write_npz(path: Path, named: Mapping[str, Any]) -> None:
     np.savez(path, **arrays)
 
 
-def split_endings(arrays: Collection[str], config: DataConfig) -> dict[str, str]:
-    """For each split that the file has, how the names of its arrays end."""
-    ends = {"train": "_train" if "x_train" in arrays or "x_test" in arrays else ""}
-    if "x_test" in arrays:
-        ends["test"] = "_test"
-    held = [end for end in ("_val", "_valid", "_validation") if f"x{end}" in arrays]
-    if held and config.validation is None:
-        ends["validation"] = held[0]
-    return ends
+def npy_files(folder: Path) -> dict[str, Path]:
+    """By the names of their arrays, such as `x_train` or `train/x`."""
+    files = [*folder.glob("[!.]*.npy"), *folder.glob("[!.]*/[!.]*.npy")]
+    return {file.relative_to(folder).as_posix().removesuffix(".npy"): file for file in files}
+
+
+def role_of(name: str) -> str:
+    """What an array's name says besides its split and its shard: "x", for `X_train_01`."""
+    return " ".join(word for word in words_of(PurePath(name).name) if word not in SPLIT_WORDS)
+
+
+def named_arrays(
+    names: Collection[str], roles: str, config: DataConfig, notes: list[str]
+) -> dict[str, dict[str, list[str]]]:
+    """For "x" and "y", the arrays of each split: `x_train`, `train_x` or `train/x`, or shards."""
+    ranked = dict[tuple[str, str], dict[str, tuple[int, bool, bool]]]()
+    for name in sorted(names, key=str.lower):
+        path, split = PurePath(name), split_of(PurePath(name))
+        is_numbered = any(map(str.isdigit, path.name))
+        if (role := role_of(name)) in ("x", "y") and (split or not is_numbered):
+            rank = len(path.parts), is_numbered, split is None
+            ranked.setdefault((role, split or "train"), {})[name] = rank
+    # Beside x_train, each of x, x_train2 and old/x_train is something else.
+    best = {key: [n for n in r if r[n] == min(r.values())] for key, r in ranked.items()}
+    held = ["test"] if config.validation is not None else ["test", "validation"]
+    splits = ["train", *(split for split in held if ("x", split) in best)]
+    found = {role: {split: best.get((role, split), []) for split in splits} for role in roles}
+    for role, split in itertools.product(roles, splits):
+        # Beside x_test, an array x might hold the test examples too.
+        if not found[role][split] or ("test" in splits and found[role][split] == [role]):
+            like = best.get(("x", split), ["x"])[0]
+            absent = (
+                f"{role}_train" if "test" in splits and like == "x" else like.replace("x", role)
+            )
+            raise ValueError(
+                f"it needs the arrays x and y, or x_train, y_train, x_test and y_test, but has "
+                f"{list(names)[:24]} and no {absent}."
+            )
+    used = {name for by_split in found.values() for its in by_split.values() for name in its}
+    if unused := sorted(set(names) - used - {CATEGORICAL}):
+        notes.append(f"Left out the array(s) {unused}.")
+    if "validation" in splits:
+        notes.append(f"{found['x']['validation'][0]} is the validation set.")
+    return found
 
 
 def _examples(
@@ -88,6 +131,8 @@ def _examples(
     may_have_steps = for_model or config.task == "sequence"
     has_steps = may_have_steps and sequences.is_sequence(x, y, config.task, notes)
     has_ids = sequences.has_id_inputs(x, has_steps, config)
+    if has_ids and config.vocabulary:
+        sequences.require_wide_enough(x.dtype, config.vocabulary, "x")
     largest_x = sequences.largest_id(x.reshape(len(x), -1), "x", config) if has_ids else None
     largest_y = sequences.largest_id(y, "y", config) if has_steps else None
     if has_steps:
@@ -107,18 +152,20 @@ def _examples(
     return Examples(as_inputs(x), y, classes, notes=notes, reading=reading, facts=facts)
 
 
-def npz_examples(path: Path, config: DataConfig, for_model: bool) -> Examples:
-    arrays, notes = read_npz(path), list[str]()
-    ends, roles = split_endings(arrays, config), "x" if config.task == "autoencoding" else "xy"
-    used = [role + end for role in roles for end in ends.values()]
-    if absent := [name for name in used if name not in arrays]:
-        raise ValueError(
-            f"it needs the arrays x and y, or x_train, y_train, x_test and y_test, but has "
-            f"{list(arrays)} and no {absent[0]}."
-        )
-    if unused := sorted(arrays.keys() - {*used, CATEGORICAL}):
-        notes.append(f"Left out the array(s) {unused}.")
-    xs, ys = ([arrays[role + end] for end in ends.values()] for role in (roles[0], roles[-1]))
+def npz_examples(
+    files: Mapping[Path, str], config: DataConfig, for_model: bool, notes: list[str]
+) -> Examples:
+    """`files` gives each file's split."""
+    require_memory("Its arrays", sum(map(_unpacked_size, files)), 6, _FEWER)
+    arrays, has_splits = {}, len(set(files.values())) > 1
+    for place, (file, split) in enumerate(files.items()):
+        above = f"{split if has_splits else 'file'}/{place:06}/" if len(files) > 1 else ""
+        arrays |= {above + name: values for name, values in read_npz(file).items()}
+    names = named_arrays(arrays, "x" if config.task == "autoencoding" else "xy", config, notes)
+    xs, ys = (
+        [arrays[name] for its in by_split.values() for name in its]
+        for by_split in (names["x"], names.get("y", names["x"]))
+    )
     sizes = [[len(np.atleast_1d(part)) for part in parts] for parts in (xs, ys)]
     if sizes[0] != sizes[1]:
         raise ValueError(f"x has {sizes[0]} examples but y has {sizes[1]}.")
@@ -126,11 +173,8 @@ def npz_examples(path: Path, config: DataConfig, for_model: bool) -> Examples:
         raise ValueError("some of its images are bytes and some are not. Save them as one type.")
     config = config.with_defaults(task="classification" if CATEGORICAL in arrays else None)
     found = _examples(np.concatenate(xs), np.concatenate(ys), config, for_model, notes)
-    split_of = np.repeat(list(ends), sizes[0])
-    test, validation = (split_of == s if s in ends else None for s in ("test", "validation"))
-    if validation is not None:
-        notes.append(f"x{ends['validation']} is the validation set.")
-    return dataclasses.replace(found, test=test, validation=validation)
+    sets = sets_of((split, len(arrays[name])) for split, its in names["x"].items() for name in its)
+    return dataclasses.replace(found, sets=sets)
 
 
 def is_libsvm(path: Path) -> bool:
@@ -163,13 +207,20 @@ def _dense_table(sparse: Any) -> pd.DataFrame:
     return table if (sparse.indices == 0).any() else table.drop(columns="0")
 
 
-def libsvm_examples(path: Path, config: DataConfig) -> Examples:
-    (x, y), notes = read_libsvm(path), ["Read as LIBSVM, so each line begins with its target."]
+def libsvm_examples(files: Mapping[Path, str], config: DataConfig, notes: list[str]) -> Examples:
+    """`files` gives each file's split."""
+    xs, ys = zip(*map(read_libsvm, files), strict=True)
+    width = max(part.shape[1] for part in xs)
+    for part in xs:  # a file is only as wide as the last feature that occurs in it
+        part.resize(part.shape[0], width)
+    x, y = scipy.sparse.vstack(xs, "csr"), np.concatenate(ys)
+    sets = sets_of(zip(files.values(), map(len, ys), strict=True))
+    notes.append("Read as LIBSVM, so each line begins with its target.")
     if config.task == "autoencoding" and not config.sparse:
-        return Examples(_dense_table(x), y, None, notes=notes)
+        return Examples(_dense_table(x), y, None, sets, notes=notes)
     fits = DENSE_CELL_BYTES * x.shape[0] * x.shape[1] <= host_memory()
     x = x if config.sparse or (config.sparse is None and not fits) else _dense_table(x)
-    return Examples(x, *targets(y, config.task, notes), notes=notes)
+    return Examples(x, *targets(y, config.task, notes), sets, notes=notes)
 
 
 def read_cifar_batch(path: Path) -> tuple[np.ndarray, np.ndarray]:
@@ -184,17 +235,14 @@ def read_cifar_batch(path: Path) -> tuple[np.ndarray, np.ndarray]:
     return records[:, 1:].reshape(-1, 3, 32, 32).transpose(0, 2, 3, 1), records[:, 0]
 
 
-def cifar_examples(folder: Path, _: DataConfig) -> Examples:
+def cifar_examples(folder: Path) -> Examples:
     require_memory("CIFAR-10", 4 * sum((folder / f).stat().st_size for f in CIFAR_FILES), 3, _FEWER)
     images, labels = zip(*(read_cifar_batch(folder / name) for name in CIFAR_FILES), strict=True)
     y = np.concatenate(labels).astype(np.int32)
-    test = np.arange(len(y)) >= len(y) - len(labels[-1])
+    sets = sets_of([("train", len(y) - len(labels[-1])), ("test", len(labels[-1]))])
     return Examples(
-        as_inputs(np.concatenate(images)), y, list(range(10)), test, reading={"bytes": True}
+        as_inputs(np.concatenate(images)), y, list(range(10)), sets, reading={"bytes": True}
     )
-
-
-READERS = {"libsvm": libsvm_examples, "cifar10": cifar_examples}
 
 
 def read_inputs(path: Path, kind: str, features: list[str]) -> Any:

@@ -3,14 +3,15 @@
 import bz2
 import contextlib
 import gzip
+import io
 import lzma
 import zipfile
 import zlib
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
-from deepgames.lab.config.bad_input import blame
+from deepgames.lab.config.bad_input import BadInput, blame
 
 DAMAGE = (EOFError, zlib.error, lzma.LZMAError, zipfile.BadZipFile)
 
@@ -31,3 +32,22 @@ def unpacked(path: Path) -> Iterator[Any]:
     with blame(f"{path} could not be unpacked", *DAMAGE, RuntimeError):  # as for a password
         with OPENERS.get(path.suffix.lower(), open)(path, "rb") as file:
             yield file
+
+
+def unpacked_size(files: Sequence[Path]) -> int:
+    size = 0
+    for path in files:
+        with unpacked(path) as file:
+            size += file.seek(0, io.SEEK_END)
+    return size
+
+
+def read_text(path: Path, encoding: str | None) -> str:
+    """Every kind of line end becomes a line feed."""
+    encoding = encoding or "utf-8-sig"
+    advice = f"{path} is not {encoding} text; set data.encoding (cp1252, utf-16) or data.format"
+    with unpacked(path) as file, blame(advice, UnicodeError, LookupError):
+        text = io.TextIOWrapper(file, encoding).read()
+    if text.count("\0") > len(text) / 4:
+        raise BadInput(f"{advice}.")
+    return text

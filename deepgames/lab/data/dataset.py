@@ -3,6 +3,7 @@
 import dataclasses
 import functools
 import hashlib
+from collections.abc import Iterable
 from typing import Any
 
 import numpy as np
@@ -12,17 +13,26 @@ from deepgames.lab.config.bad_input import BadInput
 
 @dataclasses.dataclass(frozen=True)
 class Examples:
-    """What a reader returns. `test` and `validation` mark the rows of any official sets."""
+    """What a reader returns."""
 
     x: Any  # an array, a sparse matrix, or a frame of columns that is still to be encoded
     y: np.ndarray
     classes: list[Any] | None  # None for regression
-    test: np.ndarray | None = None
-    validation: np.ndarray | None = None
+    sets: np.ndarray | None = None  # each row's split, if the data say
     validation_share: float = 0.1
     notes: list[str] = dataclasses.field(default_factory=list)  # on what the reader decided
     reading: dict[str, Any] = dataclasses.field(default_factory=dict)  # how to read more rows
     facts: dict[str, Any] = dataclasses.field(default_factory=dict)  # on ids and sequences
+
+    def rows_of(self, split: str) -> np.ndarray:
+        """Those that the data themselves put in `split`."""
+        return np.flatnonzero([] if self.sets is None else self.sets == split)
+
+
+def sets_of(sizes: Iterable[tuple[str, int]]) -> np.ndarray:
+    """Each row's split, for pieces with these splits and sizes that are joined end to end."""
+    splits, counts = zip(*sizes, strict=True)
+    return np.repeat(np.array(splits, object), counts)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -62,16 +72,20 @@ def split_rows(
     """`test` is a share of all rows, and `validation` a share of those that are left."""
     rng = np.random.RandomState(seed)  # unlike Generator, its stream never changes
     labels = None if examples.classes is None else examples.y
-    rows = np.arange(len(examples.y))
-    validated = rows[:0] if examples.validation is None else rows[examples.validation]
-    rows = np.delete(rows, validated)
-    if examples.test is None:
-        trained, tested = _hold_out(rows, labels, test or 0, rng)
-    elif test is None:
-        trained, tested = rows[~examples.test[rows]], rows[examples.test[rows]]
-    else:
+    validated, tested = examples.rows_of("validation"), examples.rows_of("test")
+    trained = np.delete(np.arange(len(examples.y)), np.r_[validated, tested])
+    # Public test sets often hide their labels behind the mark -1.
+    if len(tested) and -1 in (classes := examples.classes or []):
+        is_hidden = examples.y == classes.index(-1)
+        if is_hidden[tested].all() and not is_hidden[trained].any():
+            raise BadInput(
+                "data.path: every test label is -1, so it is hidden. Leave that set out."
+            )
+    if not len(tested):
+        trained, tested = _hold_out(trained, labels, test or 0, rng)
+    elif test is not None:
         raise BadInput("data.test: these data have a test set of their own. Remove the key.")
-    if examples.validation is None:
+    if not len(validated):
         trained, validated = _hold_out(trained, labels, validation or 0, rng)
     if not len(trained):
         raise BadInput(

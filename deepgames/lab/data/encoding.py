@@ -11,22 +11,35 @@ import pandas as pd
 from deepgames.units.memory import require_memory
 
 Recipe = list[dict[str, Any]]
+Scaling = dict[str, list[float]]  # each column's "mean" and "scale"
 BLOCK = 1_000_000  # cells that are fitted at once
 
 
-def fit_scale(values: np.ndarray, scale: bool) -> dict[str, Any]:
+def fit_scale(values: np.ndarray, scale: bool) -> Scaling:
     """Standardising, unless `scale` is off. A constant is only centred."""
     spread = np.where((np.ptp(values, axis=0) > 0) & scale, values.std(axis=0), 1.0)
     return {"mean": (values.mean(axis=0) * scale).tolist(), "scale": spread.tolist()}
 
 
 def scaled_target(
-    y: np.ndarray, train: np.ndarray, scale: bool, notes: list[str]
-) -> tuple[np.ndarray, dict[str, Any]]:
-    """A regression's target, standardised on the rows `train`; and how that was done."""
-    target = fit_scale(y[train], scale)
-    notes += ["The target is standardised, so losses are in units of its variance."] * scale
+    y: np.ndarray, train: np.ndarray, scale: bool, inherited: Scaling | None, notes: list[str]
+) -> tuple[np.ndarray, Scaling]:
+    """A regression's target, standardised as `inherited` or on the rows `train`; and how."""
+    if inherited and len(inherited["mean"]) == y.shape[1]:
+        target = inherited
+    else:
+        target = fit_scale(y[train], scale)
+        notes += ["The target is standardised, so losses are in units of its variance."] * scale
     return ((y - target["mean"]) / target["scale"]).astype(np.float32), target
+
+
+def covers(recipe: Recipe, other: Recipe) -> bool:
+    """Whether it has the other's columns, in any order, and all their categories."""
+    ours, theirs = (
+        {step["name"]: set(step.get("categories", [None])) for step in steps}
+        for steps in (recipe, other)
+    )
+    return ours.keys() == theirs.keys() and all(ours[name] >= theirs[name] for name in ours)
 
 
 def fit_recipe(train: pd.DataFrame, scale: bool) -> Recipe:

@@ -97,5 +97,9 @@ def find_table(rows: Rows, config: DataConfig, notes: list[str], known: Any) -> 
     names = names + [""] * (width - len(names))
     padded = [(cells + [""] * len(names))[: len(names)] for cells in body.values()]
     table = pd.DataFrame(padded, pd.Index(body, name="line"), names, dtype=object)
+    # A separator at the end of every line makes no column. New rows may just lack a value.
+    if not header and not known and len(names) > 1 and not any(table.iloc[:, -1]):
+        table = table.iloc[:, :-1]
+        table.attrs["trailing_separator"] = True
     table.attrs["header"] = header
     return table

@@ -8,7 +8,7 @@ from pathlib import Path
 import numpy as np
 
 from deepgames.lab.config.bad_input import BadInput, blame
-from deepgames.lab.data.dataset import Examples
+from deepgames.lab.data.dataset import Examples, sets_of
 from deepgames.units.memory import require_memory
 
 FILES = (
@@ -82,7 +82,7 @@ def read_idx_folder(folder: Path, classes: int | None = None) -> Examples:
         x=images[..., None] if images.ndim == 3 else images,
         y=np.concatenate([y, test_y]).astype(np.int32),
         classes=list(range(classes)),
-        test=np.arange(len(images)) >= len(x),
+        sets=sets_of([("train", len(x)), ("test", len(test_x))]),
         validation_share=1 / 12,
         reading={"bytes": bool(x.dtype == np.uint8)},
     )

@@ -1,5 +1,6 @@
 """From the `data` section of a config to a data set."""
 
+import dataclasses
 import inspect
 from collections.abc import Callable
 from pathlib import Path
@@ -15,9 +16,10 @@ from deepgames.lab.config.data_keys import DataConfig
 from deepgames.lab.data import built_in
 from deepgames.lab.data.dataset import Dataset, Examples, split_rows
 from deepgames.lab.data.download import SOURCES, download
-from deepgames.lab.data.encoding import encode, fit_recipe, scaled_target
+from deepgames.lab.data.encoding import covers, encode, fit_recipe, scaled_target
 from deepgames.lab.data.files import checked_format, read_file
 from deepgames.lab.data.idx import read_idx_folder
+from deepgames.lab.data.meaning import Meaning
 from deepgames.lab.data.npy_folder import npy_stream
 from deepgames.lab.data.own_source import own_stream
 from deepgames.lab.data.sparse import sparse_stream
@@ -68,11 +70,16 @@ def pooled(x: np.ndarray, factor: int | None) -> np.ndarray:
     )
 
 
-def _prepared(examples: Examples, rows: dict[str, np.ndarray], config: DataConfig) -> Dataset:
+def _prepared(
+    examples: Examples, rows: dict[str, np.ndarray], config: DataConfig, inherited: Meaning
+) -> Dataset:
     x, y, classes, notes = examples.x, examples.y, examples.classes, list(examples.notes)
     recipe, target, scale = None, None, config.scale is not False
     if isinstance(x, pd.DataFrame):
         recipe = fit_recipe(x.iloc[rows["train"]], scale)
+        if covers(inherited.get("columns", []), recipe):
+            recipe = inherited["columns"]
+            x = x[[step["name"] for step in recipe]]
         with blame(config.path):
             x, filled = encode(x, recipe)
         texts = sum("categories" in step for step in recipe)
@@ -89,7 +96,7 @@ def _prepared(examples: Examples, rows: dict[str, np.ndarray], config: DataConfi
     elif config.task not in (None, task):
         raise BadInput(f"data.task: these data are not for {config.task}. Remove the key.")
     elif task == "regression" and config.name is None:
-        y, target = scaled_target(y, rows["train"], scale, notes)
+        y, target = scaled_target(y, rows["train"], scale, inherited.get("target"), notes)
     preprocessing = {
         "notes": notes,
         "reading": examples.reading,
@@ -112,39 +119,57 @@ def _located(config: DataConfig) -> DataConfig:
     return config if is_a_name else config.model_copy(update={"path": str(path)})
 
 
-def _split(examples: Examples, config: DataConfig) -> tuple[Dataset | Stream, DataConfig]:
-    if examples.validation is None:
+def _renumbered(examples: Examples, classes: list[Any]) -> Examples:
+    """With these classes, if its own are among them."""
+    numbers = {label: number for number, label in enumerate(classes)}
+    if not examples.classes or not numbers.keys() >= set(examples.classes):
+        return examples
+    y = np.array([numbers[label] for label in examples.classes], np.int32)[examples.y]
+    return dataclasses.replace(examples, y=y, classes=classes)
+
+
+def _split(
+    examples: Examples, config: DataConfig, inherited: Meaning
+) -> tuple[Dataset | Stream, DataConfig]:
+    if not len(examples.rows_of("validation")):
         config = config.with_defaults(validation=examples.validation_share)
-    if examples.test is None:
+    if not len(examples.rows_of("test")):
         config = config.with_defaults(test=0.2)
     rows = split_rows(examples, config.validation, config.test, config.split_seed)
+    examples = _renumbered(examples, inherited.get("classes", []))
     if not scipy.sparse.issparse(examples.x):
-        return _prepared(examples, rows, config), config
+        return _prepared(examples, rows, config, inherited), config
     if config.task == "autoencoding":
         raise BadInput("data.task: autoencoding needs dense data. Set data.sparse=false.")
     with blame(config.path):
-        stream = sparse_stream(examples, rows, config)
+        stream = sparse_stream(examples, rows, config, inherited)
     return stream, evaluable(config.with_defaults(sparse=True), stream.read(np.arange(1)))
 
 
 def load_data(
     config: DataConfig,
     catalogue: Catalogue | None = None,
+    inherited: Meaning | None = None,
     *,
     for_model: bool = False,
     has_own_error: bool = False,
 ) -> tuple[Dataset | Stream, DataConfig]:
-    """The data, and the section with its defaults filled in."""
-    config = _located(config)
+    """The data, and the section with its defaults filled in.
+
+    Columns, classes and characters are numbered and scaled as `inherited` says, where they can be.
+    """
+    config, inherited = _located(config), inherited or Meaning()
     if config.is_own_source:
         return own_stream(config, catalogue or Catalogue(), has_own_error)
     if config.name is not None:
-        return _split(_read_named(config), config)
+        return _split(_read_named(config), config, inherited)
     kind = checked_format(config)
-    if kind in ("text", "npy"):
-        with blame(config.path, OSError):
-            return (text_stream if kind == "text" else npy_stream)(Path(str(config.path)), config)
-    return _split(read_file(config, kind, for_model), config)
+    with blame(path := Path(str(config.path)), ValueError, OSError):
+        if kind == "text":
+            return text_stream(path, config, inherited)
+        if kind == "npy":
+            return npy_stream(path, config)
+    return _split(read_file(config, kind, for_model), config, inherited)
 
 
 def open_data(**keys: Any) -> Any:

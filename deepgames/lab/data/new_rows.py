@@ -11,7 +11,7 @@ from deepgames.lab.config.bad_input import BadInput, blame
 from deepgames.lab.config.data_keys import DataConfig
 from deepgames.lab.data import arrays, cells
 from deepgames.lab.data.encoding import encode
-from deepgames.lab.data.files import KEYS, format_of, read_table
+from deepgames.lab.data.files import KEYS, data_files, format_of, read_tables
 from deepgames.lab.data.load import pooled
 from deepgames.lab.data.mapped import map_npy
 from deepgames.lab.data.new_arrays import prepare_arrays
@@ -32,7 +32,9 @@ def _read(path: Path, known: Known, config: DataConfig, notes: list[str]) -> Any
     if kind == "libsvm" and known["reading"].get("sparse"):
         return new_sparse_rows(arrays.read_libsvm(path)[0], known["columns"])
     if kind in KEYS:
-        return read_table(path, kind, config, notes, known)
+        return read_tables(
+            path, dict.fromkeys(data_files(path, kind), "train"), kind, config, notes, known
+        )[0]
     return arrays.read_inputs(path, kind, [step["name"] for step in known["columns"] or ()])
 
 
@@ -41,6 +43,9 @@ def _by_name(table: pd.DataFrame, known: Known) -> pd.DataFrame:
     names = [step["name"] for step in known["columns"]]
     if list(table.columns) == [str(place) for place in range(table.shape[1])]:
         layouts = {len(each): each for each in (known["reading"].get("columns", names), names)}
+        may_trail = known["reading"].get("trailing_separator") or table.shape[1] not in layouts
+        if may_trail and table.shape[1] - 1 in layouts and (table.iloc[:, -1] == "").all():
+            table = table.iloc[:, :-1]
         if table.shape[1] not in layouts:
             raise ValueError(f"it has {table.shape[1]} unnamed columns, but needs {len(names)}.")
         table = table.set_axis(layouts[table.shape[1]], axis=1)

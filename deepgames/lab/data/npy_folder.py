@@ -1,6 +1,7 @@
 """The `npy` format: a folder of arrays, which are memory-mapped and streamed."""
 
 import hashlib
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
@@ -9,45 +10,39 @@ import numpy as np
 from deepgames.lab.config.bad_input import BadInput
 from deepgames.lab.config.data_keys import DataConfig
 from deepgames.lab.data import sequences
-from deepgames.lab.data.arrays import split_endings
-from deepgames.lab.data.mapped import blocks, map_npy
-from deepgames.lab.data.splitting import Part, split_parts
+from deepgames.lab.data.arrays import named_arrays, npy_files
+from deepgames.lab.data.mapped import FileArray, blocks
+from deepgames.lab.data.splitting import Part, joined, split_parts
 from deepgames.lab.data.stream import Stream, described, evaluable
 from deepgames.units.trees import Batch
 
-
-def is_npy_folder(path: Path) -> bool:
-    return (path / "x.npy").is_file() or (path / "x_train.npy").is_file()
+Pair = tuple[FileArray, FileArray]
 
 
-def _open(folder: Path, config: DataConfig, notes: list[str]) -> dict[str, list[np.memmap]]:
-    """Each split's x and y."""
-    names = {path.stem for path in folder.glob("*.npy")}
-    ends = split_endings(names, config)
-    used = [role + end for end in ends.values() for role in "xy"]
-    if absent := [name for name in used if name not in names]:
-        raise BadInput(
-            f"data.path: the npy format is a folder with x.npy and y.npy, or with x_train.npy, "
-            f"y_train.npy and so on. {folder} has no {absent[0]}.npy."
-        )
-    if unused := sorted(names - set(used)):
-        notes.append(f"Left out the array(s) {unused}.")
-    found = {s: [map_npy(folder / f"{r}{end}.npy") for r in "xy"] for s, end in ends.items()}
-    for pair in found.values():
-        for own, first in zip(pair, found["train"], strict=True):
-            if own.dtype.kind not in "biuf" or not own.ndim or not own.size:
-                raise BadInput(f"{own.filename} must hold numbers, a row an example.")
-            if (own.shape[1:], own.dtype) != (first.shape[1:], first.dtype):
-                raise BadInput(
-                    f"{own.filename} has rows of {own.dtype} {own.shape[1:]}, but those for "
-                    f"training are {first.dtype} {first.shape[1:]}. Save them alike."
-                )
-        if len(pair[0]) != len(pair[1]):
-            raise BadInput(f"{pair[0].filename} has {len(pair[0]):,} rows, and y {len(pair[1]):,}.")
+def _open(folder: Path, config: DataConfig, notes: list[str]) -> dict[str, list[Pair]]:
+    """The x and y of each shard of each split."""
+    paths = npy_files(folder)
+    names, found = named_arrays(paths, "xy", config, notes), dict[str, list[Pair]]()
+    for split in names["x"]:
+        xs, ys = ([FileArray.of_npy(paths[name]) for name in names[role][split]] for role in "xy")
+        if len(xs) != len(ys):
+            raise ValueError(f"the {split} set has {len(xs)} file(s) of x, and {len(ys)} of y.")
+        found[split] = list(zip(xs, ys, strict=True))
+        for x, y in found[split]:
+            for array, first in zip((x, y), found["train"][0], strict=True):
+                if array.dtype.kind not in "biuf" or not array.ndim or 0 in array.shape:
+                    raise BadInput(f"{array.path} must hold numbers, a row an example.")
+                if (array.shape[1:], array.dtype) != (first.shape[1:], first.dtype):
+                    raise BadInput(
+                        f"{array.path} has rows of {array.dtype} {array.shape[1:]}, but those "
+                        f"for training are {first.dtype} {first.shape[1:]}. Save them alike."
+                    )
+            if len(x) != len(y):
+                raise BadInput(f"{x.path} has {len(x):,} rows, and y {len(y):,}.")
     return found
 
 
-def _scan(arrays: list[np.memmap], is_ids: bool, config: DataConfig, digest: Any) -> int:
+def _scan(arrays: Sequence[FileArray], is_ids: bool, config: DataConfig, digest: Any) -> int:
     """Check and hash every value. Returns the largest, if they are ids."""
     largest = 0
     for array in arrays:
@@ -56,12 +51,12 @@ def _scan(arrays: list[np.memmap], is_ids: bool, config: DataConfig, digest: Any
             digest.update(np.ascontiguousarray(block).data)
             rows = block.reshape(len(block), -1)
             if is_ids:
-                largest = max(largest, sequences.largest_id(rows, array.filename, config, start))
+                largest = max(largest, sequences.largest_id(rows, array.path, config, start))
             elif rows.dtype.kind == "f":
                 is_finite = (np.abs(rows) <= np.finfo(np.float32).max).all(axis=1)
                 if not is_finite.all():
                     raise BadInput(
-                        f"{array.filename}: example {start + is_finite.argmin():,} is not finite "
+                        f"{array.path}: example {start + is_finite.argmin():,} is not finite "
                         f"in float32. Remove or correct it."
                     )
     return largest
@@ -81,15 +76,18 @@ def npy_stream(folder: Path, config: DataConfig) -> tuple[Stream, DataConfig]:
     """The data, and the section with its defaults filled in."""
     notes, digest = list[str](), hashlib.sha256()
     pairs = _open(folder, config, notes)
-    (x, y), (xs, ys) = pairs["train"], map(list, zip(*pairs.values(), strict=True))
+    xs, ys = zip(*(pair for shards in pairs.values() for pair in shards), strict=True)
+    x, y = xs[0][:1], ys[0][:1]
     has_steps = sequences.is_sequence(x, y, config.task, notes)
     has_ids = sequences.has_id_inputs(x, has_steps, config)
     has_classes = not has_steps and _has_classes(y, config, notes)
     is_bytes = x.dtype == np.uint8 and x.ndim > 2 and not has_ids
+    if has_ids and config.vocabulary:
+        sequences.require_wide_enough(x.dtype, config.vocabulary, xs[0].path)
     largest_x = _scan(xs, has_ids, config, digest)
     largest_y = _scan(ys, has_steps or has_classes, config if has_steps else DataConfig(), digest)
 
-    def part(x: np.ndarray, y: np.ndarray) -> Part:
+    def part(x: FileArray, y: FileArray) -> Part:
         def read(rows: np.ndarray) -> Batch:
             inputs = x[rows].astype(np.int32 if has_ids else np.float32, copy=False)
             inputs = inputs[..., None] if x.ndim == 1 or (is_bytes and x.ndim == 3) else inputs
@@ -99,7 +97,7 @@ def npy_stream(folder: Path, config: DataConfig) -> tuple[Stream, DataConfig]:
 
         return Part(len(x), read)
 
-    parts = {name: part(*map(np.asarray, pair)) for name, pair in pairs.items()}
+    parts = {name: joined([part(*pair) for pair in shards]) for name, shards in pairs.items()}
     read, rows, config = split_parts(parts, config, notes)
     how = "Bytes are divided by 255." if is_bytes else "Nothing is standardised."
     notes.append(f"{sum(map(len, xs)):,} examples are read from disk as they are needed. {how}")

@@ -9,6 +9,7 @@ import numpy as np
 
 from deepgames.lab.config.data_keys import DataConfig
 from deepgames.lab.data import tokens
+from deepgames.lab.data.compressed import read_text
 from deepgames.lab.data.sequences import require_in_vocabulary
 
 
@@ -18,8 +19,8 @@ def is_file(prompt: Any) -> bool:
 
 def _ids(prompt: Any, config: DataConfig) -> np.ndarray:
     if is_file(prompt) and Path(prompt).suffix.lower() in tokens.ID_FILES:
-        return tokens.read_ids(Path(prompt), config)
-    text = tokens.read_characters(Path(prompt), None) if is_file(prompt) else prompt
+        return tokens.read_ids(Path(prompt), config)[:]
+    text = read_text(Path(prompt), None) if is_file(prompt) else prompt
     if isinstance(text, str):
         is_ids = all(word.isdecimal() and len(word) < 12 for word in text.split())
         text = np.array(text.split(), np.int64) if is_ids else None
@@ -40,15 +41,17 @@ def read_prompt(prompt: Any, known: Mapping[str, Any], config: DataConfig) -> np
     kind = known["reading"]["tokens"]
     if isinstance(prompt, Path) and prompt.is_fifo():  # a pipe can be neither mapped nor sized
         prompt = prompt.read_text(config.encoding or "utf-8-sig")
+    if is_file(prompt):
+        tokens.require_room([Path(prompt)], kind)
     if kind == "ids":
         require_in_vocabulary(found := _ids(prompt, config), known["outputs"], "prompt")
     elif not isinstance(prompt, str | Path):
         raise ValueError(f"give text, or the path of a file, not a {type(prompt).__name__}.")
     elif kind == "characters":
-        text = tokens.read_characters(Path(prompt), config.encoding) if is_file(prompt) else prompt
+        text = read_text(Path(prompt), config.encoding) if is_file(prompt) else prompt
         found = _characters(str(text), known["classes"])
     elif is_file(prompt):
-        found = tokens.read_bytes(Path(prompt))
+        found = tokens.read_bytes(Path(prompt))[:]
     else:
         found = np.frombuffer(str(prompt).encode(), np.uint8)
     if not len(found):

@@ -49,6 +49,16 @@ def require_in_vocabulary(ids: np.ndarray, vocabulary: int, where: object, befor
         )
 
 
+def require_wide_enough(dtype: np.dtype, vocabulary: int, where: object) -> None:
+    """Ids that were saved in too narrow a type have wrapped round, and look like other ids."""
+    if dtype.kind in "iu" and vocabulary - 1 > np.iinfo(dtype).max:
+        raise BadInput(
+            f"{where}: {dtype.name} holds ids up to {np.iinfo(dtype).max:,} only, but "
+            f"data.vocabulary is {vocabulary:,}. Correct that or data.dtype, or save the ids "
+            f"again in a wider type."
+        )
+
+
 def id_facts(
     largest_x: int | None, largest_y: int | None, config: DataConfig, notes: list[str]
 ) -> dict[str, Any]:

@@ -9,6 +9,7 @@ from deepgames.lab.config.bad_input import BadInput
 from deepgames.lab.config.data_keys import DataConfig
 from deepgames.lab.data.dataset import Examples
 from deepgames.lab.data.encoding import Recipe, scaled_target
+from deepgames.lab.data.meaning import Meaning
 from deepgames.lab.data.stream import Stream
 from deepgames.units.memory import require_memory
 from deepgames.units.trees import Batch
@@ -35,7 +36,9 @@ def new_sparse_rows(matrix: Any, recipe: Recipe) -> Any:
     return _scaled(matrix[:, first:], np.array([step["scale"] for step in recipe]))
 
 
-def sparse_stream(examples: Examples, rows: dict[str, np.ndarray], config: DataConfig) -> Stream:
+def sparse_stream(
+    examples: Examples, rows: dict[str, np.ndarray], config: DataConfig, inherited: Meaning
+) -> Stream:
     for key in ("pool", "drift"):
         if getattr(config, key) is not None:
             raise BadInput(f"data.{key} does not apply to sparse data. Set data.{key}=null.")
@@ -45,6 +48,9 @@ def sparse_stream(examples: Examples, rows: dict[str, np.ndarray], config: DataC
     x, notes, scale = examples.x[:, first:], list(examples.notes), config.scale is not False
     largest = abs(x[rows["train"]]).max(axis=0).toarray().ravel()
     scales = np.where((largest > 0) & np.isfinite(largest) & scale, largest, 1.0)
+    steps = inherited.get("columns", [])
+    if len(steps) == len(scales) and all(step.get("mean") == 0 for step in steps):
+        scales = np.array([step["scale"] for step in steps])
     x = _scaled(x, scales)
     notes.append(
         f"{x.shape[0]:,} rows of {x.shape[1]:,} columns are kept sparse (data.sparse), and made "
@@ -54,7 +60,7 @@ def sparse_stream(examples: Examples, rows: dict[str, np.ndarray], config: DataC
     )
     y, target = examples.y, None
     if examples.classes is None:
-        y, target = scaled_target(y, rows["train"], scale, notes)
+        y, target = scaled_target(y, rows["train"], scale, inherited.get("target"), notes)
     digest = hashlib.sha256(repr(x.shape).encode())
     for values in (
         x.data,

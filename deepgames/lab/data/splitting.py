@@ -1,6 +1,6 @@
 """Splitting examples that are read by number, with no list of their numbers."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
 import jax
@@ -20,18 +20,19 @@ class Part(NamedTuple):
     read: Read
 
 
-def _joined(readers: list[Read], rows: Mapping[str, range]) -> Read:
-    firsts = np.array([own.start for own in rows.values()])
+def joined(parts: Sequence[Part]) -> Part:
+    """Their examples end to end."""
+    *firsts, size = np.cumsum([0, *(part.size for part in parts)]).tolist()
 
     def read(numbers: np.ndarray) -> Batch:
         owners = np.searchsorted(firsts, numbers, side="right") - 1
-        found = [readers[i](numbers[owners == i] - firsts[i]) for i in np.unique(owners)]
+        found = [parts[i].read(numbers[owners == i] - firsts[i]) for i in np.unique(owners)]
         if len(found) == 1:
             return found[0]
         back = np.argsort(np.argsort(owners, kind="stable"))
         return jax.tree.map(lambda *each: np.concatenate(each)[back], *found)
 
-    return read
+    return Part(size, read)
 
 
 def split_parts(
@@ -61,4 +62,4 @@ def split_parts(
         return lambda places: train.read(shuffled(start + places, train.size, seeds))
 
     rows = numbered(sizes | {name: own.size for name, own in parts.items() if name != "train"})
-    return _joined([reader(name) for name in rows], rows), rows, config
+    return joined([Part(len(rows[name]), reader(name)) for name in rows]).read, rows, config

@@ -45,7 +45,9 @@ def tidy(table: pd.DataFrame, wanted: list[Any], notes: list[str]) -> pd.DataFra
     return table
 
 
-def table_examples(table: pd.DataFrame, config: DataConfig, notes: list[str]) -> Examples:
+def table_examples(
+    table: pd.DataFrame, sets: np.ndarray, config: DataConfig, notes: list[str]
+) -> Examples:
     categorical, numeric = config.categorical or [], config.numeric or []
     table = tidy(table, [config.target, *categorical, *numeric], notes)
     if config.target is None and config.task != "autoencoding":
@@ -58,6 +60,7 @@ def table_examples(table: pd.DataFrame, config: DataConfig, notes: list[str]) ->
         raise BadInput(f"data.numeric: {both[0]!r} is in data.categorical too. Keep one.")
     literal = list(cells.MISSING) if config.missing == [] else list(map(str, config.literal or ()))
     reading = {"columns": list(table.columns), "header": table.attrs.get("header")}
+    reading |= {"trailing_separator": True} if "trailing_separator" in table.attrs else {}
     reading |= {"literal": literal} if literal else {}
     table, task = table.drop(columns=list(ignored - {target})), config.task
     # A text file's columns hold Python objects, so only a typed file has these types.
@@ -82,9 +85,11 @@ def table_examples(table: pd.DataFrame, config: DataConfig, notes: list[str]) ->
         raise ValueError("there is no column besides the target. Is data.separator right?")
     x = pd.DataFrame(columns)
     if labels is None or task == "autoencoding":
-        return Examples(x, np.zeros(len(x)), None, notes=notes, reading=reading)
+        return Examples(x, np.zeros(len(x)), None, sets, notes=notes, reading=reading)
     kept = labelled_rows(table[target], labels, notes)
+    if unlabelled := set(sets) - set(sets[kept]):
+        raise ValueError(f"no row of the {min(unlabelled)} set has a {target}. Leave that set out.")
     y, classes = targets(labels[kept].tolist(), task, notes)
     if classes and labels.dtype == float and target not in numbers:
         classes = padded_classes(table[target], labels, config) or classes
-    return Examples(x[kept], y, classes, notes=notes, reading=reading)
+    return Examples(x[kept], y, classes, sets[kept], notes=notes, reading=reading)

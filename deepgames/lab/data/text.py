@@ -1,7 +1,7 @@
 """The `text` format: windows of a long run of tokens, each labelled with the tokens that follow."""
 
-import functools
 import hashlib
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
@@ -10,20 +10,18 @@ import numpy as np
 from deepgames.lab.config.bad_input import BadInput
 from deepgames.lab.config.data_keys import DataConfig
 from deepgames.lab.data import tokens as reading
+from deepgames.lab.data.compressed import read_text
+from deepgames.lab.data.folders import files_by_split, list_files
+from deepgames.lab.data.mapped import AnyArray
+from deepgames.lab.data.meaning import Meaning
 from deepgames.lab.data.stream import Stream, described, numbered, split_sizes
 from deepgames.lab.data.tokens import ID_FILES, Tokens
 from deepgames.units.trees import Batch
 
-DEFAULTS = {"context": 64, "validation": 0.05, "test": 0.05, "evaluated": 1000}
+DEFAULTS = {"context": 64, "evaluated": 1000}
+HELD_OUT = 0.05  # for validation, and for testing
 BYTES = 256
 _TAKEN_BY = {"vocabulary": "ids", "dtype": "ids", "encoding": "characters"}
-
-
-def _files(path: Path) -> list[Path]:
-    if not path.is_dir():
-        return [path]
-    found = sorted(own.relative_to(path).parts for own in path.rglob("*") if own.is_file())
-    return [path.joinpath(*parts) for parts in found if not any(p[0] == "." for p in parts)]
 
 
 def _kind(files: list[Path], config: DataConfig) -> str:
@@ -52,53 +50,64 @@ def _id_files(files: list[Path], config: DataConfig, notes: list[str]) -> list[P
     return kept
 
 
-def _read(files: list[Path], config: DataConfig, notes: list[str]) -> tuple[Tokens, dict[str, Any]]:
-    """The tokens, and what preprocessing.json says of their vocabulary."""
+def _read(
+    files: list[Path], config: DataConfig, inherited: Meaning, notes: list[str]
+) -> tuple[Mapping[Path, AnyArray], dict[str, Any]]:
+    """Each file's tokens, and what preprocessing.json says of their vocabulary."""
     if config.tokens == "ids":
-        size, read = int(config.vocabulary or 0), functools.partial(reading.read_ids, config=config)
-        return Tokens(files, read, size), {"outputs": size}
+        return {f: reading.read_ids(f, config) for f in files}, {"outputs": config.vocabulary}
+    reading.require_room(files, config.tokens)
     if config.tokens == "characters":
-        text = "".join(reading.read_characters(file, config.encoding) for file in files)
-        numbers, characters = reading.as_characters(text)
-        facts = {"outputs": len(characters), "classes": characters}
-        return Tokens(files[:1], lambda _: numbers, len(characters)), facts
-    if odd := [file.name for file in files if (reading.read_bytes(file)[:4096] == 0).any()]:
+        texts = {file: read_text(file, config.encoding) for file in files}
+        characters = sorted(set[str]().union(*texts.values()))
+        if set(characters) <= set(inherited.get("characters", ())):
+            characters = inherited.get("characters", characters)
+        table = reading.character_table(characters)
+        found = {f: table[np.frombuffer(t.encode("utf-32-le"), "<u4")] for f, t in texts.items()}
+        return found, {"outputs": len(characters), "classes": characters}
+    raw = {file: reading.read_bytes(file) for file in files}
+    if odd := [file.name for file in files if (raw[file][:4096] == 0).any()]:
         notes.append(
             f"{odd[0]} has zero bytes, so it is not UTF-8 text. Its bytes are used as they are. "
             f"For UTF-16, set data.tokens=characters and data.encoding=utf-16."
         )
-    return Tokens(files, reading.read_bytes, BYTES), {"outputs": BYTES}
+    return raw, {"outputs": BYTES}
 
 
-def _parts(count: int, config: DataConfig) -> dict[str, int]:
+def _spans(counts: dict[str, int], config: DataConfig) -> dict[str, range]:
+    """Each split's tokens. One that has no files of its own is cut from the end of "train"."""
     window = int(config.context or 0) + 1
-    sizes = split_sizes(count, config.validation or 0, config.test or 0, window)
-    if sizes["train"] < window:
-        raise BadInput(
-            f"data.context: {config.path} has {count:,} tokens, which is too short. Training, "
-            f"validation and testing each need one context and the token after it, {window:,} "
-            f"tokens. Give a longer text, or lower data.context, data.validation or data.test."
-        )
-    return sizes
+    sizes = split_sizes(counts["train"], config.validation or 0, config.test or 0, window)
+    for split, size in (counts | {"train": sizes["train"]}).items():
+        if size < window:
+            raise BadInput(
+                f"data.context: for the {split} set, {config.path} has {counts[split]:,} tokens, "
+                f"which is too short. Training, validation and testing each need one context and "
+                f"the token after it, {window:,} tokens. Give a longer text, or lower "
+                f"data.context, data.validation or data.test."
+            )
+    return numbered(sizes) | {s: span for s, span in numbered(counts).items() if s != "train"}
 
 
-def text_stream(path: Path, config: DataConfig) -> tuple[Stream, DataConfig]:
+def text_stream(path: Path, config: DataConfig, inherited: Meaning) -> tuple[Stream, DataConfig]:
     """The data, and the section with its defaults filled in."""
-    files, notes = _files(path), list[str]()
-    if not files:
-        raise BadInput(f"data.path: {path} has no files, other than hidden ones.")
+    files, notes = list_files(path), list[str]()
     config = config.with_defaults(**DEFAULTS, format="text", tokens=_kind(files, config))
     files = _id_files(files, config, notes) if config.tokens == "ids" else files
-    if path.is_dir():
-        kinds = ", ".join(sorted({file.suffix or "no suffix" for file in files})[:10])
-        notes.append(f"Joined {len(files):,} file(s) ({kinds}), in the order of their names.")
-    tokens, facts = _read(files, config, notes)
+    splits = files_by_split(path, files, config, notes)
+    config = config.with_defaults(
+        **{s: HELD_OUT for s in ("validation", "test") if s not in splits}
+    )
+    files = [file for its in splits.values() for file in its]
+    by_file, facts = _read(files, config, inherited, notes)
+    tokens = Tokens(by_file, facts["outputs"])
     if facts["outputs"] < 2 and len(tokens) > 1:
         raise BadInput(f"data.path: {path} has only one kind of token, so nothing can be learnt.")
-    sizes, context = _parts(len(tokens), config), int(config.context or 0)
+    spans = _spans({s: sum(len(by_file[f]) for f in its) for s, its in splits.items()}, config)
+    sizes, context = {name: len(span) for name, span in spans.items()}, int(config.context or 0)
     rows = numbered({name: max(size - 1, 0) // context for name, size in sizes.items()})
-    first_rows = np.array([own.start for own in rows.values()])
-    first_tokens = np.array([own.start for own in numbered(sizes).values()])
+    first_rows = np.array([span.start for span in rows.values()])
+    first_tokens = np.array([span.start for span in spans.values()])
 
     def read(numbers: np.ndarray) -> Batch:
         part = np.searchsorted(first_rows, numbers, side="right") - 1
@@ -107,12 +116,18 @@ def text_stream(path: Path, config: DataConfig) -> tuple[Stream, DataConfig]:
         return windows[:, :-1], windows[:, 1:]
 
     notes.append(
-        f"{len(tokens):,} tokens ({config.tokens}, a vocabulary of {facts['outputs']:,}): the "
-        f"first {sizes['train']:,} for training, the next {sizes['validation']:,} for validation "
-        f"and the last {sizes['test']:,} for testing. An example is a window of {context:,}, and "
-        f"losses are in nats a token."
+        f"{len(tokens):,} tokens ({config.tokens}, a vocabulary of {facts['outputs']:,}): "
+        f"{sizes['train']:,} for training, {sizes['validation']:,} for validation and "
+        f"{sizes['test']:,} for testing. An example is a window of {context:,}, and losses are in "
+        f"nats a token."
     )
-    how = {"format": "text", "tokens": config.tokens}
+    folders = {folder for file in files for folder in file.parents if path in folder.parents}
+    how = {
+        "format": "text",
+        "tokens": config.tokens,
+        "shard_headers": config.tokens == "ids" and any(map(reading.has_shard_header, files)),
+        "linked_folders": any(folder.is_symlink() for folder in folders),
+    }
     known = described(read(np.arange(1))[0], notes, labels="tokens", reading=how, **facts)
     fingerprint = hashlib.sha256(f"{tokens.sha256} {sizes} {context}".encode()).hexdigest()
     return Stream(read, rows, fingerprint, known), config

@@ -1,98 +1,112 @@
 """Files as tokens: their bytes, their characters, or the ids that they hold."""
 
 import bisect
-import functools
 import hashlib
-import io
 import itertools
 import sys
-from collections.abc import Callable, Sequence
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 
 import numpy as np
 
-from deepgames.lab.config.bad_input import BadInput, blame
+from deepgames.lab.config.bad_input import BadInput
 from deepgames.lab.config.data_keys import DataConfig
-from deepgames.lab.data.compressed import OPENERS, unpacked
-from deepgames.lab.data.mapped import blocks, map_npy
-from deepgames.lab.data.sequences import require_in_vocabulary
+from deepgames.lab.data.compressed import OPENERS, unpacked, unpacked_size
+from deepgames.lab.data.mapped import AnyArray, FileArray, blocks
+from deepgames.lab.data.sequences import require_in_vocabulary, require_wide_enough
 from deepgames.units.memory import require_memory
 
 ID_FILES = (".npy", ".bin")
-OPEN_FILES = 64  # each map holds a file open, and a process may hold only so many
+# An llm.c shard begins with 256 int32s: a magic number, a version and the number of its tokens.
+SHARD_HEADER_BYTES = 1024
+SHARD_TYPES = {(20240520, 1): "uint16", (20240801, 7): "uint32"}
 
 
-def _unpacked_bytes(path: Path, copies: int) -> bytes:
+def read_bytes(path: Path) -> AnyArray:
+    if path.suffix.lower() not in OPENERS:
+        return FileArray(path, np.dtype(np.uint8), (path.stat().st_size,))
     with unpacked(path) as file:
-        advice = "Unpack it and read it as bytes, or save it as token ids."
-        require_memory(f"Reading {path.name}", file.seek(0, io.SEEK_END), copies, advice)
-        file.seek(0)
-        return file.read()
+        return np.frombuffer(file.read(), np.uint8)
 
 
-def _mapped(path: Path, dtype: np.dtype) -> np.ndarray:
-    return np.memmap(path, dtype, "r") if path.stat().st_size else np.zeros(0, dtype)
+def require_room(files: Sequence[Path], kind: str | None) -> None:
+    """For all of a text that is held in memory: its characters, or the files that are packed."""
+    is_decoded = kind == "characters"
+    held = [file for file in files if is_decoded or file.suffix.lower() in OPENERS]
+    advice = "Unpack it and read it as bytes, or save it as token ids."
+    require_memory("Reading this text", unpacked_size(held), 12 if is_decoded else 2, advice)
 
 
-def read_bytes(path: Path) -> np.ndarray:
-    if path.suffix.lower() in OPENERS:
-        return np.frombuffer(_unpacked_bytes(path, 2), np.uint8)
-    return _mapped(path, np.dtype(np.uint8))
+def character_table(characters: list[str]) -> np.ndarray:
+    """Each character's token, by its place in Unicode."""
+    table = np.zeros(sys.maxunicode + 1, np.int32)
+    table[list(map(ord, characters))] = np.arange(len(characters))
+    return table
 
 
-def read_characters(path: Path, encoding: str | None) -> str:
-    """Every kind of line end becomes a line feed."""
-    encoding = encoding or "utf-8-sig"
-    advice = f"{path} is not {encoding} text; set data.encoding (cp1252, utf-16)"
-    with blame(advice, UnicodeError, LookupError):
-        text = io.TextIOWrapper(io.BytesIO(_unpacked_bytes(path, 12)), encoding).read()
-    if text.count("\0") > len(text) / 4:
-        raise BadInput(f"{advice}.")
-    return text
+def _read_shard(path: Path) -> FileArray | None:
+    """The tokens of a .bin file that has llm.c's header, or None if it has none."""
+    header = np.fromfile(path, "<i4", 3).tolist()
+    if len(header) < 3 or header[0] not in dict(SHARD_TYPES.keys()):
+        return None
+    magic, version, count = header
+    if (magic, version) not in SHARD_TYPES:
+        raise BadInput(f"{path} is an llm.c shard of version {version}, which is not read.")
+    dtype = np.dtype(SHARD_TYPES[magic, version]).newbyteorder("<")
+    if (size := path.stat().st_size - SHARD_HEADER_BYTES) != count * dtype.itemsize:
+        raise BadInput(
+            f"{path}: its llm.c header promises {count:,} tokens of {dtype.name}, but {size:,} "
+            f"bytes follow. Get a fresh copy."
+        )
+    return FileArray(path, dtype, (count,), SHARD_HEADER_BYTES)
 
 
-def as_characters(text: str) -> tuple[np.ndarray, list[str]]:
-    """Each character's number, among the characters that occur, in Unicode's order."""
-    characters = sorted(set(text))
-    numbers = np.zeros(sys.maxunicode + 1, np.int32)
-    numbers[list(map(ord, characters))] = np.arange(len(characters))
-    return numbers[np.frombuffer(text.encode("utf-32-le"), "<u4")], characters
-
-
-def read_ids(path: Path, config: DataConfig) -> np.ndarray:
-    if path.suffix.lower() == ".npy":
-        ids = map_npy(path)
-        if ids.ndim != 1 or ids.dtype.kind not in "iu":
-            raise BadInput(
-                f"{path} holds {ids.dtype} of shape {ids.shape}. Save token ids as one axis of "
-                f"integers; or save sequences and their labels as x and y in an NPZ file."
-            )
-        return ids
+def _read_plain(path: Path, config: DataConfig) -> FileArray:
     if config.dtype is None:
         raise BadInput(f"data.dtype: say which integers {path.name} holds, such as uint16.")
     dtype = np.dtype(config.dtype).newbyteorder("<")
-    if path.stat().st_size % dtype.itemsize:
+    count, left_over = divmod(path.stat().st_size, dtype.itemsize)
+    if left_over:
         raise BadInput(f"data.dtype: {path} is not a whole number of {config.dtype} values.")
-    return _mapped(path, dtype)
+    first = (ids := FileArray(path, dtype, (count,)))[:4096]
+    # The upper halves of wider integers are valid ids, so no later check would notice them.
+    if not first[1::2].any() and len(np.unique(first)) > 16:
+        raise BadInput(
+            f"data.dtype: as {config.dtype}, every second id in {path} is 0, so it holds wider "
+            f"integers. Set their type; or, if the zeros are meant, save the ids as .npy."
+        )
+    return ids
+
+
+def read_ids(path: Path, config: DataConfig) -> FileArray:
+    if path.suffix.lower() != ".npy":
+        shard = _read_shard(path)
+        return _read_plain(path, config) if shard is None else shard
+    ids = FileArray.of_npy(path)
+    if ids.ndim != 1 or ids.dtype.kind not in "iu":
+        raise BadInput(
+            f"{path} holds {ids.dtype} of shape {ids.shape}. Save token ids as one axis of "
+            f"integers; or save sequences and their labels as x and y in an NPZ file."
+        )
+    return ids
+
+
+def has_shard_header(path: Path) -> bool:
+    return path.suffix.lower() == ".bin" and _read_shard(path) is not None
 
 
 class Tokens:
     """The tokens of several files, end to end. Making it reads them once, to check and hash."""
 
-    def __init__(
-        self, paths: Sequence[Path], read: Callable[[Path], np.ndarray], vocabulary: int
-    ) -> None:
-        digest, lengths = hashlib.sha256(), []
-        self._paths, self._in_memory = paths, dict[Path, np.ndarray]()
-        for path in paths:
-            lengths.append(len(tokens := read(path)))
+    def __init__(self, files: Mapping[Path, AnyArray], vocabulary: int) -> None:
+        digest, self._files = hashlib.sha256(), list(files.values())
+        for path, tokens in files.items():
+            require_wide_enough(tokens.dtype, vocabulary, path)
             for start, block in blocks(tokens):
                 require_in_vocabulary(block, vocabulary, path, start)
                 digest.update(block.data)
-            if not isinstance(tokens, np.memmap):
-                self._in_memory[path] = tokens
-        self.sha256, self._starts = digest.hexdigest(), [0, *itertools.accumulate(lengths)]
-        self._opened = functools.lru_cache(OPEN_FILES)(lambda path: np.asarray(read(path)))
+        self.sha256 = digest.hexdigest()
+        self._starts = [0, *itertools.accumulate(map(len, self._files))]
 
     def __len__(self) -> int:
         return self._starts[-1]
@@ -103,9 +117,8 @@ class Tokens:
             filled = 0
             while filled < length:
                 file = bisect.bisect_right(self._starts, start + filled) - 1
-                path, at = self._paths[file], start + filled - self._starts[file]
-                tokens = self._in_memory[path] if path in self._in_memory else self._opened(path)
-                piece = tokens[at : at + length - filled]
+                at = start + filled - self._starts[file]
+                piece = self._files[file][at : at + length - filled]
                 window[filled : filled + len(piece)] = piece
                 filled += len(piece)
         return found

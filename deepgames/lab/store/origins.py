@@ -1,5 +1,6 @@
 """Starting from another run's folder, and the copy of its first weights that a folder keeps."""
 
+import json
 from collections.abc import Sequence
 from pathlib import Path
 
@@ -7,7 +8,7 @@ import numpy as np
 import safetensors.numpy
 
 from deepgames.lab.build.experiment import Experiment
-from deepgames.lab.build.origin import Origin, origin_path, read_origin
+from deepgames.lab.build.origin import Origin, origin_path, read_meaning, read_origin
 from deepgames.lab.config.bad_input import BadInput
 from deepgames.lab.store.checkpoints import choose_checkpoint
 from deepgames.lab.store.folder import write_whole
@@ -26,7 +27,8 @@ def _file_or_run(text: str) -> Origin:
         stored = choose_checkpoint(path, "last")
     except BadInput as error:
         raise BadInput(f"train.start_from: {error}") from error
-    return Origin(stored.weights(), f"{path} at round {stored.progress['rounds']}")
+    place = f"{path} at round {stored.progress['rounds']}"
+    return Origin(stored.weights(), place, read_meaning(text))
 
 
 def load_origins(experiments: Sequence[Experiment]) -> None:
@@ -49,5 +51,6 @@ def keep_origins(experiments: Sequence[Experiment], folder: Path) -> None:
         if train.start_from not in kept:
             kept[train.start_from] = path = folder.absolute() / origin.kept_name()
             place = origin.place.encode(errors="replace").decode()
-            write_whole(path, as_safetensors(origin.arrays, {"origin": place}))
+            metadata = {"origin": place, "meaning": json.dumps(origin.meaning)}
+            write_whole(path, as_safetensors(origin.arrays, metadata))
         train.start_from = str(kept[train.start_from])
