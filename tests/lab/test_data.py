@@ -9,7 +9,7 @@ import pytest
 
 from deepgames.lab import BadInput
 from deepgames.lab.config.data_keys import DataConfig
-from deepgames.lab.data import download
+from deepgames.lab.data import built_in
 from deepgames.lab.data.load import load_data
 
 FILES = [
@@ -78,8 +78,8 @@ def requests(idx_folder, tmp_path, monkeypatch):
     with http.server.HTTPServer(("127.0.0.1", 0), handler) as server:
         contents = [gzip.decompress((idx_folder / file).read_bytes()) for file in FILES]
         md5s = tuple(hashlib.md5(content).hexdigest() for content in contents)
-        source = download.Source((f"http://127.0.0.1:{server.server_port}/",), md5s)
-        monkeypatch.setitem(download.SOURCES, "mnist", source)
+        source = built_in.Download((f"http://127.0.0.1:{server.server_port}/",), md5s)
+        monkeypatch.setitem(built_in.DOWNLOADS, "mnist", source)
         monkeypatch.setenv("DEEPGAMES_DATA", str(tmp_path / "cache"))
         monkeypatch.setenv("no_proxy", "127.0.0.1")
         threading.Thread(target=server.serve_forever, args=(0.01,), daemon=True).start()
@@ -112,7 +112,7 @@ def test_a_failed_download_says_what_to_do(requests, idx_folder):
 def test_the_next_mirror_stands_in_for_one_that_fails_or_is_wrong(requests, idx_folder):
     (idx_folder / "bad").mkdir()
     (idx_folder / "bad" / FILES[0]).write_bytes(gzip.compress(b"something else"))
-    (good,), md5s = download.SOURCES["mnist"]
-    download.SOURCES["mnist"] = download.Source((f"{good}bad/", good), md5s)
+    (good,), md5s = built_in.DOWNLOADS["mnist"]
+    built_in.DOWNLOADS["mnist"] = built_in.Download((f"{good}bad/", good), md5s)
     assert load(name="mnist").y.tolist() == list(range(10)) * 3
     assert requests == [folder + file for file in FILES for folder in ("bad/", "")]

@@ -9,7 +9,7 @@ from deepgames.lab import BadInput, load_data
 from deepgames.lab.config.catalogue import Catalogue
 from deepgames.lab.config.loading import load_config
 from deepgames.lab.config.yaml_text import MAX_CONFIG_BYTES, MAX_CONFIG_DEPTH
-from deepgames.lab.data.arrays import CIFAR_FILES
+from deepgames.lab.data.images import CIFAR_FILES
 
 X = np.random.RandomState(0).randint(-8, 9, (20, 3)) * (np.arange(60).reshape(20, 3) % 4 > 0) / 4
 Y = np.array([-1, 1] * 10)

@@ -14,7 +14,7 @@ from deepgames.cli.main import app
 from deepgames.lab.config.data_keys import DataConfig
 from deepgames.lab.config.warmup_decay import warmup_decay
 from deepgames.lab.continuing import continued
-from deepgames.lab.data import mapped
+from deepgames.lab.data import files
 from deepgames.report import write_report
 
 BOOK = "".join(f"{n} é {n + 1}.\n" for n in range(60))
@@ -97,7 +97,7 @@ def test_one_changed_token_changes_the_fingerprint(tmp_path):
     ],
 )
 def test_bad_text_is_refused(name, keys, message, tmp_path, monkeypatch):
-    monkeypatch.setattr(mapped, "BLOCK_BYTES", 64)
+    monkeypatch.setattr(files, "BLOCK_BYTES", 64)
     np.save(tmp_path / "ids.npy", np.arange(100))
     np.save(tmp_path / "negative.npy", np.arange(100) - 1)
     np.save(tmp_path / "table.npy", np.ones((50, 2), int))

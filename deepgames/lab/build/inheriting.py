@@ -14,9 +14,8 @@ from deepgames.lab.config.bad_input import BadInput, blame
 from deepgames.lab.config.catalogue import Catalogue
 from deepgames.lab.config.data_keys import DataConfig
 from deepgames.lab.config.schema import Config
-from deepgames.lab.data.dataset import Dataset
+from deepgames.lab.data.dataset import Dataset, Stream
 from deepgames.lab.data.meaning import SIDES, Meaning, difference, meaning_of
-from deepgames.lab.data.stream import Stream
 
 Loaded = tuple[Dataset | Stream, DataConfig]
 
@@ -35,6 +34,7 @@ def _bound_to(
     """The weights that have a row or a column for each of the "inputs" or "outputs"."""
     with blame("model" if config.model else "network", Exception):
         shapes = _shapes(config, known, catalogue)
+    wider: dict[str, object]
     if side == "inputs" and known["columns"]:
         widths, wider = set(known["shape"]), {"shape": [known["shape"][0] + 1], "inputs": None}
     else:

@@ -1,14 +1,24 @@
-"""A data set as the lab holds it, and splitting one."""
+"""A data set as the lab holds it, in memory or as a stream, and splitting one."""
 
 import dataclasses
 import functools
 import hashlib
-from collections.abc import Iterable
-from typing import Any
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from typing import Any, NamedTuple
 
+import jax
 import numpy as np
 
 from deepgames.lab.config.bad_input import BadInput
+from deepgames.lab.config.data_keys import DataConfig
+from deepgames.lab.data.shuffling import Split, shuffled
+from deepgames.units.memory import size_in_bytes
+from deepgames.units.trees import Batch, Inputs
+
+Known = dict[str, Any]  # how the data were prepared: the run folder's preprocessing.json
+Read = Callable[[np.ndarray], Batch]  # the examples with these numbers, as one batch
+MOST_EVALUATED = 10_000
+EVALUATED_BYTES = 200_000_000  # a certificate holds the sample in memory
 
 
 @dataclasses.dataclass(frozen=True)
@@ -43,8 +53,7 @@ class Dataset:
     y: np.ndarray
     classes: list[Any] | None
     rows: dict[str, np.ndarray]  # "train", "validation" and "test"
-    # How inputs and targets were prepared: the run folder's preprocessing.json.
-    preprocessing: dict[str, Any] = dataclasses.field(default_factory=dict)
+    preprocessing: Known = dataclasses.field(default_factory=dict)
 
     @functools.cached_property
     def fingerprint(self) -> str:
@@ -93,3 +102,97 @@ def split_rows(
             f"training. Lower them."
         )
     return {"train": trained, "validation": validated, "test": tested}
+
+
+@dataclasses.dataclass(frozen=True)
+class Stream:
+    read: Read
+    rows: Mapping[str, Split]  # "train", "validation" and "test"
+    fingerprint: str
+    preprocessing: Known
+
+
+def described(x: Inputs, notes: list[str], **facts: object) -> Known:
+    """The preprocessing.json of data that are used as they are. `x` is a batch of inputs."""
+    unknown = dict.fromkeys(["columns", "classes", "target", "outputs"])
+    return {
+        "notes": notes,
+        "reading": {},
+        **unknown,
+        "shape": x.shape[1:] if isinstance(x, np.ndarray) else None,
+        "inputs": jax.tree.map(lambda own: {"shape": own.shape[1:], "dtype": own.dtype.name}, x),
+        **facts,
+    }
+
+
+def evaluable(config: DataConfig, example: Batch) -> DataConfig:
+    """The section with a default for `evaluated`, which is lower for large examples."""
+    fitting = max(EVALUATED_BYTES // size_in_bytes(example) // 100, 1) * 100
+    return config.with_defaults(evaluated=min(fitting, MOST_EVALUATED))
+
+
+def split_sizes(count: int, validation: float, test: float, least: int = 1) -> dict[str, int]:
+    """`test` is a share of all, and `validation` of the rest. Each takes none, or `least`."""
+    tested = max(round(test * count), least) if test else 0
+    validated = max(round(validation * (count - tested)), least) if validation else 0
+    return {"train": count - tested - validated, "validation": validated, "test": tested}
+
+
+def numbered(sizes: Mapping[str, int]) -> dict[str, range]:
+    """Splits of these sizes, one after another."""
+    if sizes["train"] < 1:
+        raise BadInput("data.validation and data.test leave no example for training. Lower them.")
+    ends = np.cumsum(list(sizes.values())).tolist()
+    return {name: range(end - sizes[name], end) for name, end in zip(sizes, ends, strict=True)}
+
+
+class Part(NamedTuple):
+    """The examples that came as one set."""
+
+    size: int
+    read: Read
+
+
+def joined(parts: Sequence[Part]) -> Part:
+    """Their examples end to end."""
+    *firsts, size = np.cumsum([0, *(part.size for part in parts)]).tolist()
+
+    def read(numbers: np.ndarray) -> Batch:
+        owners = np.searchsorted(firsts, numbers, side="right") - 1
+        found = [parts[i].read(numbers[owners == i] - firsts[i]) for i in np.unique(owners)]
+        if len(found) == 1:
+            return found[0]
+        back = np.argsort(np.argsort(owners, kind="stable"))
+        return jax.tree.map(lambda *each: np.concatenate(each)[back], *found)
+
+    return Part(size, read)
+
+
+def split_parts(
+    parts: Mapping[str, Part], config: DataConfig, notes: list[str]
+) -> tuple[Read, dict[str, range], DataConfig]:
+    """A split that `parts` lacks is drawn at random from "train".
+
+    Returns a reader of all examples, each split's numbers, and the section with its shares.
+    """
+    for name, share in {"validation": 0.1, "test": 0.2}.items():
+        if name not in parts:
+            config = config.with_defaults(**{name: share})
+        elif getattr(config, name) is not None:
+            raise BadInput(
+                f"data.{name}: these data have a {name} set of their own. Remove the key."
+            )
+    train = parts["train"]
+    sizes = split_sizes(train.size, config.validation or 0, config.test or 0)
+    drawn = numbered(sizes)
+    if held := [name for name in ("validation", "test") if sizes[name]]:
+        notes.append(f"Drew the {' and '.join(held)} examples at random, by data.split_seed.")
+
+    def reader(name: str) -> Read:
+        if name in parts and (name != "train" or not held):
+            return parts[name].read
+        start, seeds = drawn[name].start, [config.split_seed]
+        return lambda places: train.read(shuffled(start + places, train.size, seeds))
+
+    rows = numbered(sizes | {name: own.size for name, own in parts.items() if name != "train"})
+    return joined([Part(len(rows[name]), reader(name)) for name in rows]).read, rows, config

@@ -1,222 +1,245 @@
-"""Which format a user's file is in, and reading it."""
+"""Finding a folder's files and their splits, unpacking them, and reading arrays from them."""
 
-import dataclasses
+import bz2
+import contextlib
+import gzip
+import io
+import lzma
+import math
 import re
 import zipfile
-from collections.abc import Mapping
-from pathlib import Path
-from typing import Any
+import zlib
+from collections.abc import Callable, Iterator, Sequence
+from pathlib import Path, PurePath
+from typing import IO, Any
 
 import numpy as np
-import pandas as pd
-import pyarrow.dataset
 
 from deepgames.lab.config.bad_input import BadInput, blame
 from deepgames.lab.config.data_keys import DataConfig
-from deepgames.lab.data import arrays
-from deepgames.lab.data.compressed import read_text, unpacked_size
-from deepgames.lab.data.dataset import Examples, sets_of
-from deepgames.lab.data.delimited import Rows, split_text
-from deepgames.lab.data.folders import (
-    SPLIT_WORDS,
-    files_by_split,
-    is_document,
-    list_files,
+
+SPLITS = ("train", "validation", "test")
+SPLIT_WORDS = {
+    **dict.fromkeys(["train", "training"], "train"),
+    **dict.fromkeys(["validation", "valid", "val", "dev"], "validation"),
+    **dict.fromkeys(["test", "testing"], "test"),
+}
+_DOCUMENT = re.compile(
+    r"(readme|licen[cs]e|copying|citation)(\.(md|txt|rst|cff))?|dataset_(infos?|dict)\.json",
+    re.IGNORECASE,
 )
-from deepgames.lab.data.header import find_table
-from deepgames.lab.data.idx import read_idx_folder
-from deepgames.lab.data.tables import table_examples, tidy
-from deepgames.units.memory import require_memory
-
-_TABLE_KEYS = {"target", "decimal", "missing", "literal", "categorical", "numeric", "ignore"}
-KEYS = {
-    "csv": _TABLE_KEYS | {"header", "skip", "separator", "quotes", "encoding"},
-    "xlsx": _TABLE_KEYS | {"header", "skip", "sheet"},
-    "parquet": _TABLE_KEYS,
-}
-_OTHER_KEYS = {
-    "libsvm": {"target", "sparse"},  # it marks its own labels, so a target is harmless
-    "npz": {"tokens", "vocabulary"},
-    "npy": {"tokens", "vocabulary"},
-    "text": {"context", "tokens", "vocabulary", "dtype", "encoding"},
-}
-_ANY_FILES_KEYS = {
-    "path",
-    "format",
-    "validation",
-    "test",
-    "split_seed",
-    "named_splits",
-    "evaluated",
-}
-_IN_MEMORY_KEYS = {"task", "scale", "pool", "drift"}
-CELL_BYTES = 30  # of memory for each byte of a text table, at the most, while it is read
-
-_BY_SUFFIX = {"parquet": "parquet", "pq": "parquet", "npz": "npz", "bin": "cifar10", "xlsx": "xlsx"}
-_UNREAD = re.compile(r"\.(xls|ods|npy|pkl|jsonl?|feather|tar|tgz|zst)(\.gz|\.bz2|\.xz|\.zip)?$")
-_SMALLER = "Use a part of it, or save its numbers as NPZ."
+DAMAGE = (EOFError, zlib.error, lzma.LZMAError, zipfile.BadZipFile)
+BLOCK_BYTES = 1 << 24
 
 
-def data_files(path: Path, kind: str) -> list[Path]:
-    """A file; or a folder's files with the format's suffix, or else all but its documents."""
-    files = [
-        file
-        for file in list_files(path)
-        # Spark leaves _SUCCESS and _temporary beside its parts.
-        if file == path
-        or not (is_document(file) or "/_" in f"/{file.relative_to(path).as_posix()}")
-    ]
+def list_files(path: Path) -> list[Path]:
+    """A file itself, or all but the hidden files under a folder, in the order of their names.
+
+    Links are followed, and a folder that is reached in two ways is listed once.
+    """
+    if not path.is_dir():
+        return [path]
+    files, waiting, seen = list[Path](), [path], dict[Path, Path]()
+    while waiting:
+        folder = waiting.pop(0)
+        first = seen.setdefault(real := folder.resolve(), folder)
+        names = {split_of(each.relative_to(path)) for each in (first, folder)}
+        if real in path.resolve().parents or (len(names) > 1 and first not in folder.parents):
+            raise BadInput(
+                f"data.path: {folder} leads to {real}, so some data would come twice. Remove it."
+            )
+        for entry in sorted(folder.glob("[!.]*")) if first == folder else ():
+            if entry.is_dir():  # links wait, so that a folder is listed under its real name
+                waiting.insert(len(waiting) if entry.is_symlink() else 0, entry)
+            elif entry.is_file():
+                files.append(entry)
+            elif entry.is_symlink():
+                raise BadInput(f"data.path: the link {entry} leads to no file. Mend or remove it.")
     if not files:
-        raise ValueError("it has no files of data.")
-    suffixes = {"csv": {".csv", ".tsv"}, "parquet": {".parquet", ".pq"}}.get(kind, {f".{kind}"})
-    return [file for file in files if suffixes & set(map(str.lower, file.suffixes))] or files
+        raise BadInput(f"data.path: {path} has no files, other than hidden ones.")
+    return sorted(files, key=lambda file: file.parts)
 
 
-def _folder_format(folder: Path) -> str:
-    if any(arrays.role_of(name) == "x" for name in arrays.npy_files(folder)):
-        return "npy"
-    if any(folder.glob("*_batch*.bin")):
-        return "cifar10"
-    if any(folder.glob("*idx3-*")):
-        return "idx"
-    if any(file.suffix in (".parquet", ".pq") for file in list_files(folder)):
-        return "parquet"
-    kinds = {format_of(file) for file in data_files(folder, "csv")}
-    if len(kinds) > 1 or kinds == {"cifar10"}:
-        raise ValueError("say what its files are in data.format, which for token ids is text.")
-    return kinds.pop()
+def is_document(file: Path) -> bool:
+    """Whether it describes the data beside it, as a README does."""
+    return bool(_DOCUMENT.fullmatch(file.name))
 
 
-def format_of(path: Path) -> str:
-    if path.is_dir():
-        return _folder_format(path)
-    if re.search(r"idx\d-\w+(\.gz)?$", path.name):
-        return "idx"
-    if path.suffix.lower() == ".npy":
-        raise ValueError(
-            "this kind of file is not read alone. Give a folder with x.npy and y.npy; or, for "
-            "token ids, set data.format=text."
-        )
-    if _UNREAD.search(path.name.lower()):
-        raise ValueError("this kind of file is not read. Save it as CSV, XLSX, Parquet or NPZ.")
-    named = _BY_SUFFIX.get(path.suffix.lower()[1:])
-    return named or ("libsvm" if arrays.is_libsvm(path) else "csv")
+def words_of(name: str) -> list[str]:
+    """In lower case, without a shard's numbers. LIBSVM's endings .tr and .t are spelt out."""
+    name = re.sub(r"\.tr(?=\.|$)", ".train", re.sub(r"\.t(?=\.|$)", ".test", name))
+    name = re.sub(r"(?<=[a-z])(?=[A-Z])|\d-of-\d", " ", name)
+    return re.findall(r"[^\W\d_]+", name.lower())
 
 
-def _read_sheet(path: Path, config: DataConfig) -> Rows:
-    with blame(f"{path} could not be read as XLSX", Exception), zipfile.ZipFile(path) as archive:
-        size = sum(part.file_size for part in archive.filelist)
-        require_memory("Reading this table", CELL_BYTES * size, 1, _SMALLER)
-        sheets = pd.read_excel(path, sheet_name=None, header=None, dtype=object, na_filter=False)
-    names = [name for name, sheet in sheets.items() if sheet.size]
-    chosen = [name for name in names if config.sheet in (None, name)]
-    if len(chosen) != 1:
-        raise ValueError(f"the sheets with cells are {names}. Set data.sheet to one of them.")
-    decimal = config.decimal or "."
-
-    def text(cell: Any) -> str:
-        return str(cell).replace(".", decimal) if isinstance(cell, float) else str(cell)
-
-    rows = enumerate(sheets[chosen[0]].to_numpy(), start=1)
-    return {n: [text(cell).strip() for cell in row] for n, row in rows if n > (config.skip or 0)}
+def _naming_part(name: PurePath) -> tuple[str | None, set[str]]:
+    """The split of the outermost part of a path that names just one, and its other words."""
+    for words in map(words_of, name.parts):
+        if len(splits := {SPLIT_WORDS[word] for word in words if word in SPLIT_WORDS}) == 1:
+            return splits.pop(), set(words) - SPLIT_WORDS.keys()
+    return None, set()
 
 
-def _read_parquet(path: Path, files: Mapping[Path, str]) -> tuple[pd.DataFrame, np.ndarray]:
-    with blame(path, pyarrow.ArrowException):
-        names = sorted(map(str, files))
-        hive = pyarrow.dataset.HivePartitioning.discover(infer_dictionary=True)
-        whole = pyarrow.dataset.dataset(names, partitioning=hive, partition_base_dir=str(path))
-        parts = list(whole.get_fragments())
-        if len({frozenset(part.physical_schema.names) for part in parts}) > 1:
-            raise ValueError("its parts have different columns. Save them with the same ones.")
-        sizes = [(files[Path(part.path)], part.count_rows()) for part in parts]
-        cells = sum(rows for _, rows in sizes) * len(whole.schema)
-        require_memory("Reading this table", 8 * cells, 4, _SMALLER)
-        table = whole.to_table().to_pandas()
-    if len(set(files.values())) > 1:  # a folder such as split=train makes a column, but no input
-        made = set(whole.schema.names) - set(parts[0].physical_schema.names)
-        table = table.drop(columns=[n for n in made if table[n].isin(list(SPLIT_WORDS)).all()])
-    # Parquet gives categories of numbers back as numbers.
-    about = (whole.schema.pandas_metadata or {}).get("columns", ())
-    marked = {column["name"] for column in about if column["pandas_type"] == "categorical"}
-    for name in [name for name in table if str(name) in marked]:
-        table[name] = table[name].astype("category")
-    return table, sets_of(sizes)
+def split_of(name: PurePath) -> str | None:
+    """The split that a name such as `test/a.txt` or `fineweb_val_000000.bin` stands for."""
+    return _naming_part(name)[0]
 
 
-def _read_cells(
-    path: Path, kind: str, config: DataConfig, notes: list[str], known: Any
-) -> pd.DataFrame:
-    if kind == "xlsx":
-        return find_table(_read_sheet(path, config), config, notes, known)
-    rows, separator = split_text(read_text(path, config.encoding), config, notes)
-    table = find_table(rows, config, notes, known)
-    table.attrs["separator"] = separator
-    return table
+def _has_named_splits(path: Path, names: list[Path]) -> bool:
+    """A folder in which only some files are named for splits is refused, unless by chance."""
+    named = {name: _naming_part(name) for name in names}
+    splits = {split for split, _ in named.values()}
+    if None not in splits:
+        return len(splits) > 1
+    unnamed = [name for name in names if named[name][0] is None]
+    spellings = {frozenset(words_of(name.name)) for name in unnamed}
+    for name, (split, others) in named.items():
+        # Beside books.txt, both test.txt and books_test.txt are meant. acid_test.txt is a title.
+        if split in SPLITS[1:] and ("train" in splits or any(map(others.issubset, spellings))):
+            raise BadInput(
+                f"data.named_splits: in {path}, {name} is named for the {split} set, but "
+                f"{unnamed[0]} is named for none. Set this key to true to train on the files "
+                f"that have no such name, or to false to join all the files."
+            )
+    return False
 
 
-def read_tables(
-    path: Path,
-    files: Mapping[Path, str],
-    kind: str,
-    config: DataConfig,
-    notes: list[str],
-    known: Any = None,
-) -> tuple[pd.DataFrame, np.ndarray]:
-    """The rows of all `files`, which gives each file's split; and each row's split."""
-    if kind == "parquet":
-        return _read_parquet(path, files)
-    require_memory("Reading this table", CELL_BYTES * unpacked_size(list(files)), 1, _SMALLER)
-    tables = list[pd.DataFrame]()
-    for file in files:
-        with blame(file):
-            table = tidy(_read_cells(file, kind, config, notes, known), [], notes)
-            if tables and (odd := sorted(set(table) ^ set(tables[0]))):
-                raise ValueError(f"only one of it and {next(iter(files)).name} has {odd[:5]}.")
-        if len(files) > 1:
-            table = table.set_axis(table.index.astype(str) + f" of {file.relative_to(path)}")
-        tables.append(table)
-    notes[:] = dict.fromkeys(notes)
-    whole = pd.concat(tables)
-    whole.attrs = tables[0].attrs
-    return whole, sets_of(zip(files.values(), map(len, tables), strict=True))
+def files_by_split(
+    path: Path, files: list[Path], config: DataConfig, notes: list[str]
+) -> dict[str, list[Path]]:
+    """The files of each split that has any. With no such names, all are under "train"."""
+    names = [file.relative_to(path) for file in files if not is_document(file)]
+    if not (_has_named_splits(path, names) if config.named_splits is None else config.named_splits):
+        if path.is_dir():
+            kinds = ", ".join(sorted({file.suffix or "no suffix" for file in files})[:10])
+            notes.append(f"Joined {len(files):,} file(s) ({kinds}), in the order of their names.")
+        return {"train": files}
+    found = {s: [path / n for n in names if (split_of(n) or "train") == s] for s in SPLITS}
+    if not found["train"]:
+        raise BadInput(f"data.path: {path} has files named for splits, but none for training.")
+    for split, its in found.items():
+        if its and getattr(config, split, None) is not None:
+            raise BadInput(
+                f"data.{split}: {its[0]} is named for the {split} set, so remove the key. A run "
+                f"that was made with the key mixed that file with the rest, and cannot go on."
+            )
+        if its:
+            notes.append(f"The {split} set is {len(its):,} file(s), from {its[0].name} on.")
+    if documents := [file.name for file in files if is_document(file)]:
+        notes.append(f"Left out {documents[:5]}.")
+    return {split: its for split, its in found.items() if its}
 
 
-def checked_format(config: DataConfig) -> str:
-    """The format of `data.path`, once it is known that every key applies to it."""
-    if config.path is None:
-        need = "text file or folder" if config.format == "text" else "file, and data.target"
-        raise BadInput(f"data.path: give your {need}; or else a data.name.")
-    with blame(path := Path(config.path), ValueError, OSError):
-        if not path.exists():
-            raise BadInput(f"data.path: {path} does not exist.")
-        kind = config.format or ("text" if config.context else format_of(path))
-    takes = _ANY_FILES_KEYS | (KEYS | _OTHER_KEYS).get(kind, set())
-    takes |= {"text": set(), "npy": {"task"}}.get(kind, _IN_MEMORY_KEYS)
-    if unfit := sorted(config.model_dump(exclude_none=True).keys() - takes):
-        raise BadInput(
-            f"data.{unfit[0]} does not apply to {kind} data. If {path.name} is not {kind}, set "
-            f"data.format. If it is, set data.{unfit[0]}=null."
-        )
-    if config.task == "sequence" and kind not in ("npz", "npy"):
-        raise BadInput(f"data.task: {kind} data have no sequences. Save x and y as NPZ.")
-    return kind
+def _open_zip(path: Path, _mode: str) -> IO[bytes]:
+    with zipfile.ZipFile(path) as archive:
+        if len(names := archive.namelist()) != 1:
+            raise ValueError(f"it must hold one file, but holds {names[:24]}. Unpack it.")
+        return archive.open(names[0])  # stays open after the archive is closed
 
 
-def read_file(config: DataConfig, kind: str, for_model: bool) -> Examples:
-    path, notes = Path(str(config.path)), list[str]()
-    with blame(path, ValueError, OSError):
-        if kind in ("idx", "cifar10"):
-            found = read_idx_folder(path) if kind == "idx" else arrays.cifar_examples(path)
-        else:
-            splits = files_by_split(path, data_files(path, kind), config, notes)
-            files = {file: split for split, its in splits.items() for file in its}
-            if kind in KEYS:
-                found = table_examples(
-                    *read_tables(path, files, kind, config, notes), config, notes
-                )
-            elif kind == "npz":
-                found = arrays.npz_examples(files, config, for_model, notes)
+OPENERS: dict[str, Callable[..., Any]] = {
+    ".gz": gzip.open,
+    ".bz2": bz2.open,
+    ".xz": lzma.open,
+    ".zip": _open_zip,
+}
+
+
+@contextlib.contextmanager
+def unpacked(path: Path) -> Iterator[IO[bytes]]:
+    """Its bytes, decompressed as its suffix says."""
+    with blame(f"{path} could not be unpacked", *DAMAGE, RuntimeError):  # as for a password
+        with OPENERS.get(path.suffix.lower(), open)(path, "rb") as file:
+            yield file
+
+
+def unpacked_size(files: Sequence[Path]) -> int:
+    size = 0
+    for path in files:
+        with unpacked(path) as file:
+            size += file.seek(0, io.SEEK_END)
+    return size
+
+
+def read_text(path: Path, encoding: str | None) -> str:
+    """Every kind of line end becomes a line feed."""
+    encoding = encoding or "utf-8-sig"
+    advice = f"{path} is not {encoding} text; set data.encoding (cp1252, utf-16) or data.format"
+    with unpacked(path) as file, blame(advice, UnicodeError, LookupError):
+        text = io.TextIOWrapper(file, encoding).read()
+    if text.count("\0") > len(text) / 4:
+        raise BadInput(f"{advice}.")
+    return text
+
+
+def map_npy(path: Path) -> np.memmap:
+    with blame(f"{path} is not a readable .npy file", ValueError, OSError, EOFError):
+        return np.lib.format.open_memmap(path, mode="r")
+
+
+class FileArray:
+    """An array in a file, which refuses to give rows once the file has changed.
+
+    It is read and not mapped, since a map of a file that shrinks kills the process.
+    """
+
+    def __init__(
+        self, path: Path, dtype: np.dtype, shape: tuple[int, ...], offset: int = 0
+    ) -> None:
+        self.path, self.dtype, self.shape, self.ndim = path, dtype, shape, len(shape)
+        self._offset, self._is_by_rows, self._stamp = offset, True, self._stamp_now()
+
+    @classmethod
+    def of_npy(cls, path: Path) -> "FileArray":
+        mapped = map_npy(path)
+        array = cls(path, mapped.dtype, mapped.shape, mapped.offset)
+        array._is_by_rows = mapped.flags.c_contiguous
+        return array
+
+    def _stamp_now(self) -> tuple[int, int, int]:
+        status = self.path.stat()  # a program can set mtime back, but not ctime
+        return status.st_size, status.st_mtime_ns, status.st_ctime_ns
+
+    def _require_unchanged(self) -> None:
+        if self._stamp_now() != self._stamp:
+            raise BadInput(
+                f"{self.path} has changed since it was first read. Once its contents are as they "
+                f"were, the run can be resumed."
+            )
+
+    @contextlib.contextmanager
+    def _opened(self) -> Iterator[io.FileIO]:
+        with blame(f"{self.path} can no longer be read", OSError), io.FileIO(self.path) as file:
+            yield file
+            self._require_unchanged()  # afterwards, to catch a change during the read too
+
+    def __len__(self) -> int:
+        return self.shape[0]
+
+    def __getitem__(self, rows: slice | np.ndarray) -> np.ndarray:
+        with self._opened() as file:
+            if not self._is_by_rows:  # in Fortran's order, a row is strewn all over the file
+                self._require_unchanged()
+                return np.array(map_npy(self.path)[rows])
+            if isinstance(rows, slice):
+                span = range(len(self))[rows]
+                starts, length = [span.start], len(span)
             else:
-                found = arrays.libsvm_examples(files, config, notes)
-    return dataclasses.replace(found, reading=found.reading | {"format": kind})
+                starts, length = rows.tolist(), 1
+            row_bytes = math.prod(self.shape[1:]) * self.dtype.itemsize
+            pieces = np.empty((len(starts), length * row_bytes), np.uint8)
+            for start, piece in zip(starts, pieces, strict=True):
+                file.seek(self._offset + start * row_bytes)
+                if file.readinto(piece.data) < len(piece):
+                    raise OSError("it has changed, and now ends too soon.")
+            return pieces.view(self.dtype).reshape(-1, *self.shape[1:])
+
+
+AnyArray = np.ndarray | FileArray
+
+
+def blocks(array: AnyArray) -> Iterator[tuple[int, np.ndarray]]:
+    """Its rows a block at a time, each with the number of its first row."""
+    step = max(BLOCK_BYTES // max(math.prod(array.shape[1:]) * array.dtype.itemsize, 1), 1)
+    for start in range(0, len(array), step):
+        yield start, array[start : start + step]

@@ -2,7 +2,7 @@
 
 import dataclasses
 import inspect
-from collections.abc import Callable
+import re
 from pathlib import Path
 from typing import Any
 
@@ -13,36 +13,141 @@ import scipy.sparse
 from deepgames.lab.config.bad_input import BadInput, blame
 from deepgames.lab.config.catalogue import Catalogue
 from deepgames.lab.config.data_keys import DataConfig
-from deepgames.lab.data import built_in
-from deepgames.lab.data.dataset import Dataset, Examples, split_rows
-from deepgames.lab.data.download import SOURCES, download
+from deepgames.lab.data.arrays import npy_files, npy_stream, npz_examples, role_of
+from deepgames.lab.data.built_in import READERS
+from deepgames.lab.data.dataset import Dataset, Examples, Stream, evaluable, split_rows
 from deepgames.lab.data.encoding import covers, encode, fit_recipe, scaled_target
-from deepgames.lab.data.files import checked_format, read_file
-from deepgames.lab.data.idx import read_idx_folder
+from deepgames.lab.data.files import (
+    files_by_split,
+    is_document,
+    list_files,
+)
+from deepgames.lab.data.images import cifar_examples, read_idx_folder
+from deepgames.lab.data.libsvm import is_libsvm, libsvm_examples, sparse_stream
 from deepgames.lab.data.meaning import Meaning
-from deepgames.lab.data.npy_folder import npy_stream
 from deepgames.lab.data.own_source import own_stream
-from deepgames.lab.data.sparse import sparse_stream
-from deepgames.lab.data.stream import Stream, evaluable
+from deepgames.lab.data.tables import read_tables, table_examples
 from deepgames.lab.data.text import text_stream
 from deepgames.units.checks import unknown
 
+_TABLE_KEYS = {"target", "decimal", "missing", "literal", "categorical", "numeric", "ignore"}
+KEYS = {
+    "csv": _TABLE_KEYS | {"header", "skip", "separator", "quotes", "encoding"},
+    "xlsx": _TABLE_KEYS | {"header", "skip", "sheet"},
+    "parquet": _TABLE_KEYS,
+}
+_OTHER_KEYS = {
+    "libsvm": {"target", "sparse"},  # it marks its own labels, so a target is harmless
+    "npz": {"tokens", "vocabulary"},
+    "npy": {"tokens", "vocabulary"},
+    "text": {"context", "tokens", "vocabulary", "dtype", "encoding"},
+}
+_ANY_FILES_KEYS = {
+    "path",
+    "format",
+    "validation",
+    "test",
+    "split_seed",
+    "named_splits",
+    "evaluated",
+}
+_IN_MEMORY_KEYS = {"task", "scale", "pool", "drift"}
+
+_BY_SUFFIX = {"parquet": "parquet", "pq": "parquet", "npz": "npz", "bin": "cifar10", "xlsx": "xlsx"}
+_UNREAD = re.compile(r"\.(xls|ods|npy|pkl|jsonl?|feather|tar|tgz|zst)(\.gz|\.bz2|\.xz|\.zip)?$")
 _FOR_ANY_DATA = {"name", "validation", "test", "split_seed", "pool", "drift", "task", "evaluated"}
 
 
-def _named_idx(name: str) -> Callable[..., Examples]:
-    def read(path: str | None = None) -> Examples:
-        return read_idx_folder(download(name) if path is None else Path(path), classes=10)
+def data_files(path: Path, kind: str, notes: list[str]) -> list[Path]:
+    """A file; or a folder's files with the format's suffix, or else all but its documents."""
+    files = [
+        file
+        for file in list_files(path)
+        # Spark leaves _SUCCESS and _temporary beside its parts.
+        if file == path
+        or not (is_document(file) or "/_" in f"/{file.relative_to(path).as_posix()}")
+    ]
+    if not files:
+        raise ValueError("it has no files of data.")
+    suffixes = {"csv": {".csv", ".tsv"}, "parquet": {".parquet", ".pq"}}.get(kind, {f".{kind}"})
+    others = {file for file in files if suffixes.isdisjoint(map(str.lower, file.suffixes))}
+    if not 0 < len(others) < len(files):
+        return files
+    notes.append(
+        f"Left out {len(others):,} file(s) that are not {kind}, such as {min(others).name}."
+    )
+    return [file for file in files if file not in others]
 
-    return read
+
+def _folder_format(folder: Path) -> str:
+    if any(role_of(name) == "x" for name in npy_files(folder)):
+        return "npy"
+    if any(folder.glob("*_batch*.bin")):
+        return "cifar10"
+    if any(folder.glob("*idx3-*")):
+        return "idx"
+    if any(file.suffix in (".parquet", ".pq") for file in list_files(folder)):
+        return "parquet"
+    kinds = {format_of(file) for file in data_files(folder, "csv", [])}
+    if len(kinds) > 1 or kinds == {"cifar10"}:
+        raise ValueError("say what its files are in data.format, which for token ids is text.")
+    return kinds.pop()
 
 
-READERS: dict[str, Callable[..., Examples]] = {
-    "digits": built_in.digits,
-    "parity": built_in.parity,
-    "regimes": built_in.regimes,
-    **{name: _named_idx(name) for name in SOURCES},
-}
+def format_of(path: Path) -> str:
+    if path.is_dir():
+        return _folder_format(path)
+    if re.search(r"idx\d-\w+(\.gz)?$", path.name):
+        return "idx"
+    if path.suffix.lower() == ".npy":
+        raise ValueError(
+            "this kind of file is not read alone. Give a folder with x.npy and y.npy; or, for "
+            "token ids, set data.format=text."
+        )
+    if _UNREAD.search(path.name.lower()):
+        raise ValueError("this kind of file is not read. Save it as CSV, XLSX, Parquet or NPZ.")
+    named = _BY_SUFFIX.get(path.suffix.lower()[1:])
+    return named or ("libsvm" if is_libsvm(path) else "csv")
+
+
+def checked_format(config: DataConfig) -> str:
+    """The format of `data.path`, once it is known that every key applies to it."""
+    if config.path is None:
+        need = "text file or folder" if config.format == "text" else "file, and data.target"
+        raise BadInput(f"data.path: give your {need}; or else a data.name.")
+    with blame(path := Path(config.path), ValueError, OSError):
+        if not path.exists():
+            raise BadInput(f"data.path: {path} does not exist.")
+        kind = config.format or ("text" if config.context else format_of(path))
+    takes = _ANY_FILES_KEYS | (KEYS | _OTHER_KEYS).get(kind, set())
+    takes |= {"text": set(), "npy": {"task"}}.get(kind, _IN_MEMORY_KEYS)
+    if unfit := sorted(config.model_dump(exclude_none=True).keys() - takes):
+        raise BadInput(
+            f"data.{unfit[0]} does not apply to {kind} data. If {path.name} is not {kind}, set "
+            f"data.format. If it is, set data.{unfit[0]}=null."
+        )
+    if config.task == "sequence" and kind not in ("npz", "npy"):
+        raise BadInput(f"data.task: {kind} data have no sequences. Save x and y as NPZ.")
+    return kind
+
+
+def read_file(config: DataConfig, kind: str, for_model: bool) -> Examples:
+    path, notes = Path(str(config.path)), list[str]()
+    with blame(path, ValueError, OSError):
+        if kind in ("idx", "cifar10"):
+            found = read_idx_folder(path) if kind == "idx" else cifar_examples(path)
+        else:
+            splits = files_by_split(path, data_files(path, kind, notes), config, notes)
+            files = {file: split for split, its in splits.items() for file in its}
+            if kind in KEYS:
+                found = table_examples(
+                    *read_tables(path, files, kind, config, notes), config, notes
+                )
+            elif kind == "npz":
+                found = npz_examples(files, config, for_model, notes)
+            else:
+                found = libsvm_examples(files, config, notes)
+    return dataclasses.replace(found, reading=found.reading | {"format": kind})
 
 
 def _read_named(config: DataConfig) -> Examples:

@@ -1,41 +1,102 @@
 """Preparing new rows exactly as a run's training rows were."""
 
+from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any
 
+import jax
 import numpy as np
 import pandas as pd
 import scipy.sparse
+from jaxtyping import PyTree
+from numpy.typing import ArrayLike
+from scipy.sparse import csr_matrix
 
 from deepgames.lab.config.bad_input import BadInput, blame
 from deepgames.lab.config.data_keys import DataConfig
-from deepgames.lab.data import arrays, cells
+from deepgames.lab.data import cells
+from deepgames.lab.data.arrays import read_npz
+from deepgames.lab.data.dataset import Known
 from deepgames.lab.data.encoding import encode
-from deepgames.lab.data.files import KEYS, data_files, format_of, read_tables
-from deepgames.lab.data.load import pooled
-from deepgames.lab.data.mapped import map_npy
-from deepgames.lab.data.new_arrays import prepare_arrays
-from deepgames.lab.data.sparse import new_sparse_rows
-from deepgames.lab.data.tables import tidy
+from deepgames.lab.data.files import map_npy
+from deepgames.lab.data.images import read_cifar_batch, read_idx
+from deepgames.lab.data.libsvm import dense_table, new_sparse_rows, read_libsvm
+from deepgames.lab.data.load import KEYS, data_files, format_of, pooled
+from deepgames.lab.data.tables import read_tables, tidy
+from deepgames.lab.data.tasks import require_in_vocabulary
 from deepgames.units.checks import unknown
+from deepgames.units.trees import Inputs
 
-Known = dict[str, Any]  # the run's preprocessing.json
 READING_KEYS = "format separator quotes decimal header skip encoding missing sheet".split()
 
 
-def _read(path: Path, known: Known, config: DataConfig, notes: list[str]) -> Any:
+def _is_form(node: object) -> bool:
+    return isinstance(node, dict) and isinstance(node.get("dtype"), str)
+
+
+def _named_leaves(tree: PyTree, is_leaf: Callable[[object], bool]) -> dict[str, Any]:
+    """One array is named x. Others are named by their keys or places, as in `image` or `pair/0`."""
+    leaves = jax.tree.leaves_with_path(tree, is_leaf)
+    named = {jax.tree_util.keystr(path, simple=True, separator="/"): own for path, own in leaves}
+    return {name.lower() or "x": own for name, own in named.items()}
+
+
+def _like(name: str, given: ArrayLike, form: Mapping[str, Any]) -> np.ndarray:
+    values, shape, dtype = np.asarray(given), tuple(form["shape"]), np.dtype(form["dtype"])
+    if not values.ndim or values.shape[1:] != shape or not len(values):
+        raise ValueError(f"{name} needs examples of shape {shape}, but has shape {values.shape}.")
+    if values.dtype.kind not in "biuf" or (
+        dtype.kind != "f" and not np.array_equal(values.astype(dtype), values)
+    ):
+        raise ValueError(f"{name} must be {dtype}, as in training, but has other values.")
+    return values.astype(dtype)
+
+
+def _as_trained(rows: Any, known: Mapping[str, Any]) -> Inputs:
+    forms = _named_leaves(known["inputs"], _is_form)
+    if isinstance(rows, str | Path):
+        is_npy = Path(rows).suffix.lower() == ".npy"
+        given = {"x": map_npy(Path(rows))} if is_npy else read_npz(Path(rows))
+    elif _is_form(known["inputs"]) and not isinstance(rows, Mapping):
+        given = {"x": rows}
+    else:
+        given = _named_leaves(
+            tuple(rows) if type(rows) is list else rows, lambda n: type(n) is list
+        )
+    if absent := [name for name in forms if name not in given]:
+        raise ValueError(f"it needs an array named {absent[0]}, but has {list(given)}.")
+    arrays = [_like(name, given[name], form) for name, form in forms.items()]
+    if len(sizes := {len(own) for own in arrays}) > 1:
+        raise ValueError(f"its arrays must be equally long, but have {sorted(sizes)} examples.")
+    if known.get("vocabulary"):
+        require_in_vocabulary(arrays[0].reshape(len(arrays[0]), -1), known["vocabulary"], "x")
+    return jax.tree.unflatten(jax.tree.structure(known["inputs"], _is_form), arrays)
+
+
+def _read(
+    path: Path, known: Known, config: DataConfig, notes: list[str]
+) -> np.ndarray | pd.DataFrame | csr_matrix:
     if config.format == "npy" or (config.format is None and path.suffix.lower() == ".npy"):
         return map_npy(path)
     kind = config.format or format_of(path)
     if kind in ("text", "npy"):
         raise ValueError("give one file of rows: a table, or an NPZ or .npy file.")
     if kind == "libsvm" and known["reading"].get("sparse"):
-        return new_sparse_rows(arrays.read_libsvm(path)[0], known["columns"])
+        return new_sparse_rows(read_libsvm(path)[0], known["columns"])
     if kind in KEYS:
-        return read_tables(
-            path, dict.fromkeys(data_files(path, kind), "train"), kind, config, notes, known
-        )[0]
-    return arrays.read_inputs(path, kind, [step["name"] for step in known["columns"] or ()])
+        files = dict.fromkeys(data_files(path, kind, notes), "train")
+        return read_tables(path, files, kind, config, notes, known)[0]
+    if kind == "libsvm":
+        table, features = dense_table(read_libsvm(path)[0]), known["columns"] or ()
+        names = [step["name"] for step in features]
+        if new := sorted(set(table.columns[table.any()]) - set(names)):
+            raise ValueError(f"it has feature {new[0]}, which the training data did not.")
+        return table.reindex(columns=names, fill_value=0.0)
+    if kind == "npz":
+        if "x" not in (found := read_npz(path)):
+            raise ValueError(f"it needs an array named x, but has {list(found)}.")
+        return found["x"]
+    return read_idx(path) if kind == "idx" else read_cifar_batch(path)[0]
 
 
 def _by_name(table: pd.DataFrame, known: Known) -> pd.DataFrame:
@@ -54,7 +115,9 @@ def _by_name(table: pd.DataFrame, known: Known) -> pd.DataFrame:
     return table[names]
 
 
-def _from_table(table: pd.DataFrame, known: Known, config: DataConfig, notes: list[str]) -> Any:
+def _from_table(
+    table: pd.DataFrame, known: Known, config: DataConfig, notes: list[str]
+) -> np.ndarray:
     recipe, literal = known["columns"] or [], known["reading"].get("literal", ())
     table = tidy(table, [step["name"] for step in recipe], notes)
     table = _by_name(table, known) if recipe else table
@@ -99,7 +162,7 @@ def prepare_rows(
             raise BadInput(f"data.{unfit[0]}: {unknown('key', unfit[0], READING_KEYS)}")
         config = DataConfig.model_validate(inherited | reading)
         if known.get("inputs"):
-            return prepare_arrays(rows, known), notes
+            return _as_trained(rows, known), notes
         rows = _read(Path(rows), known, config, notes) if is_file else rows
         if is_file and scipy.sparse.issparse(rows):
             return rows, notes

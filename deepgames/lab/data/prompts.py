@@ -1,26 +1,28 @@
 """A prompt as a text run's tokens, and tokens as text again."""
 
 import os
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeGuard
 
 import numpy as np
 
 from deepgames.lab.config.data_keys import DataConfig
-from deepgames.lab.data import tokens
-from deepgames.lab.data.compressed import read_text
-from deepgames.lab.data.sequences import require_in_vocabulary
+from deepgames.lab.data.files import read_text
+from deepgames.lab.data.tasks import require_in_vocabulary
+from deepgames.lab.data.text import ID_FILES, read_bytes, read_ids, require_room
+
+Prompt = str | Path | Sequence[int] | np.ndarray  # text, a file, or ids
 
 
-def is_file(prompt: Any) -> bool:
+def is_file(prompt: Prompt) -> TypeGuard[str | Path]:
     return isinstance(prompt, Path) or (isinstance(prompt, str) and os.path.isfile(prompt))
 
 
-def _ids(prompt: Any, config: DataConfig) -> np.ndarray:
-    if is_file(prompt) and Path(prompt).suffix.lower() in tokens.ID_FILES:
-        return tokens.read_ids(Path(prompt), config)[:]
-    text = read_text(Path(prompt), None) if is_file(prompt) else prompt
+def _ids(prompt: Prompt, config: DataConfig) -> np.ndarray:
+    if is_file(prompt) and Path(prompt).suffix.lower() in ID_FILES:
+        return read_ids(Path(prompt), config)[:]
+    text: object = read_text(Path(prompt), None) if is_file(prompt) else prompt
     if isinstance(text, str):
         is_ids = all(word.isdecimal() and len(word) < 12 for word in text.split())
         text = np.array(text.split(), np.int64) if is_ids else None
@@ -37,12 +39,12 @@ def _characters(text: str, characters: list[str]) -> np.ndarray:
     return np.array([numbers[character] for character in text], np.int32)
 
 
-def read_prompt(prompt: Any, known: Mapping[str, Any], config: DataConfig) -> np.ndarray:
+def read_prompt(prompt: Prompt, known: Mapping[str, Any], config: DataConfig) -> np.ndarray:
     kind = known["reading"]["tokens"]
     if isinstance(prompt, Path) and prompt.is_fifo():  # a pipe can be neither mapped nor sized
         prompt = prompt.read_text(config.encoding or "utf-8-sig")
     if is_file(prompt):
-        tokens.require_room([Path(prompt)], kind)
+        require_room([Path(prompt)], kind)
     if kind == "ids":
         require_in_vocabulary(found := _ids(prompt, config), known["outputs"], "prompt")
     elif not isinstance(prompt, str | Path):
@@ -51,7 +53,7 @@ def read_prompt(prompt: Any, known: Mapping[str, Any], config: DataConfig) -> np
         text = read_text(Path(prompt), config.encoding) if is_file(prompt) else prompt
         found = _characters(str(text), known["classes"])
     elif is_file(prompt):
-        found = tokens.read_bytes(Path(prompt))[:]
+        found = read_bytes(Path(prompt))[:]
     else:
         found = np.frombuffer(str(prompt).encode(), np.uint8)
     if not len(found):

@@ -1,10 +1,11 @@
 """Where a run's batches come from. Training and certificates see data only through a `Source`."""
 
+import abc
 import functools
 import math
 import threading
 from collections.abc import Mapping
-from typing import Any, Protocol
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -14,9 +15,8 @@ from jaxtyping import PyTree
 
 from deepgames.lab.config.bad_input import BadInput
 from deepgames.lab.config.data_keys import DataConfig
-from deepgames.lab.data.dataset import Dataset
+from deepgames.lab.data.dataset import Dataset, Stream
 from deepgames.lab.data.shuffling import Split, fixed_sample, rows_at, shuffled
-from deepgames.lab.data.stream import Stream
 from deepgames.units.trees import Batch
 
 PADDING = -1  # in a table of rows: no example
@@ -24,52 +24,26 @@ Rows = np.ndarray | Array  # the numbers of some examples
 _READING = threading.Lock()  # a user's source need not be safe to read from two threads at once
 
 
-class Source(Protocol):
-    """Examples by number. Those of a round depend on the seed and the round alone, which is what
-    makes a resumed run exact."""
-
-    batch_size: int
-    rounds_per_epoch: int
-    splits: Mapping[str, Split]  # the rows of "train", "validation" and "test"
-    evaluated: dict[str, np.ndarray]  # those on which each is scored: all, or a fixed sample
-    # What `batch` reads, which is put on the devices once; None if the examples are streamed.
-    resident: PyTree[np.ndarray] | None
-    changes: list[int]  # the rounds after which examples are labelled differently
-    preprocessing: dict[str, Any]  # the run folder's preprocessing.json
-
-    @property
-    def fingerprint(self) -> str:
-        """Differs if any example, or any split, does."""
-
-    def rows(self, seed: int, first: int, stop: int) -> np.ndarray:
-        """The examples of rounds [first, stop), a row a round. A short round is padded."""
-
-    def round_sizes(self, first: int, stop: int) -> np.ndarray:
-        """How many examples each of the rounds [first, stop) has."""
-
-    def fill_last_rounds(self) -> None:
-        """From now on, fill an epoch's short round with its first examples, and never pad."""
-
-    def mask(self, rows: Rows) -> Any:
-        """Which of a round's rows are examples; or None, if no round is ever padded."""
-
-    def batch(self, resident: PyTree[Rows], rows: Rows, played: Any) -> Batch:
-        """The examples `rows`, as they are labelled after `played` rounds. It can be traced."""
-
-    def on_host(self, rows: np.ndarray, played: int = 0) -> Batch:
-        """The same, read from the data themselves."""
-
-
 @functools.lru_cache(maxsize=256)
 def _shuffle(seed: int, epoch: int, examples: int) -> np.ndarray:
     return np.random.RandomState([seed, epoch]).permutation(examples).astype(np.int32)
 
 
-class _Epochs:
-    """Each epoch goes once through the training rows, and its last round may be short."""
+class Source(abc.ABC):
+    """Examples by number. Those of a round depend on the seed and the round alone, which is what
+    makes a resumed run exact.
+
+    Each epoch goes once through the training rows, and its last round may be short.
+    """
+
+    splits: Mapping[str, Split]  # the rows of "train", "validation" and "test"
+    evaluated: dict[str, np.ndarray]  # those on which each is scored: all, or a fixed sample
+    # What `batch` reads, which is put on the devices once; None if the examples are streamed.
+    resident: PyTree[np.ndarray] | None = None
+    changes: list[int]  # the rounds after which examples are labelled differently
 
     def __init__(self, data: Dataset | Stream, config: DataConfig, batch_size: int) -> None:
-        self.splits: Mapping[str, Split] = data.rows
+        self._data, self.splits = data, data.rows
         self._train, self.changes = data.rows["train"], config.drift or []
         self.batch_size = min(batch_size, len(self._train))
         self.rounds_per_epoch = math.ceil(len(self._train) / self.batch_size)
@@ -85,11 +59,29 @@ class _Epochs:
                 f"{most:,}{' each' * (len(cut) > 1)}. data.evaluated sets its size."
             )
 
+    @property
+    def fingerprint(self) -> str:
+        """Differs if any example, or any split, does."""
+        return self._data.fingerprint
+
+    @abc.abstractmethod
+    def rows(self, seed: int, first: int, stop: int) -> np.ndarray:
+        """The examples of rounds [first, stop), a row a round. A short round is padded."""
+
+    @abc.abstractmethod
+    def batch(self, resident: PyTree[Rows], rows: Rows, played: int | Array) -> Batch:
+        """The examples `rows`, as they are labelled after `played` rounds. It can be traced."""
+
+    @abc.abstractmethod
+    def on_host(self, rows: np.ndarray, played: int = 0) -> Batch:
+        """The same, read from the data themselves."""
+
     def _note(self, note: str) -> None:
         notes = [*self.preprocessing.get("notes", ()), note]
         self.preprocessing = self.preprocessing | {"notes": notes}
 
     def fill_last_rounds(self) -> None:
+        """From now on, fill an epoch's short round with its first examples, and never pad."""
         if short := -self._played % self.batch_size:
             self._played += short
             self._note(
@@ -98,27 +90,25 @@ class _Epochs:
             )
 
     def round_sizes(self, first: int, stop: int) -> np.ndarray:
+        """How many examples each of the rounds [first, stop) has."""
         before = np.arange(first, stop) % self.rounds_per_epoch * self.batch_size
         return np.minimum(self._played - before, self.batch_size)
 
     def mask(self, rows: Rows) -> Any:
+        """Which of a round's rows are examples; or None, if no round is ever padded."""
         return rows != PADDING if self._played % self.batch_size else None
 
 
-class ArraySource(_Epochs):
+class ArraySource(Source):
     """A data set that fits on a device, shuffled afresh for each epoch."""
 
     def __init__(self, data: Dataset, config: DataConfig, batch_size: int) -> None:
         super().__init__(data, config, batch_size)
-        self._data, self._split_seed = data, config.split_seed
+        self._classes, self._split_seed = len(data.classes or ()), config.split_seed
         self.resident: PyTree[np.ndarray] = data.x, data.y
         is_rising = self.changes == sorted(set(self.changes))
-        if self.changes and (len(data.classes or ()) < 2 or not is_rising):
+        if self.changes and (self._classes < 2 or not is_rising):
             raise BadInput("data.drift permutes class labels, after rounds given in rising order.")
-
-    @property
-    def fingerprint(self) -> str:
-        return self._data.fingerprint
 
     def rows(self, seed: int, first: int, stop: int) -> np.ndarray:
         train, per_epoch = self._train, self.rounds_per_epoch
@@ -134,29 +124,21 @@ class ArraySource(_Epochs):
     def on_host(self, rows: np.ndarray, played: int = 0) -> Batch:
         return self.batch(self.resident, rows, played)
 
-    def batch(self, resident: PyTree[Rows], rows: Rows, played: Any) -> Batch:
+    def batch(self, resident: PyTree[Rows], rows: Rows, played: int | Array) -> Batch:
         x, y = jax.tree.map(lambda values: values[rows], resident)
         if not self.changes:
             return x, y
-        classes = len(self._data.classes or ())
-        rng, orders = np.random.RandomState(self._split_seed), [np.arange(classes)]
+        rng, orders = np.random.RandomState(self._split_seed), [np.arange(self._classes)]
         while len(orders) <= len(self.changes):
-            if not np.array_equal(order := rng.permutation(classes), orders[-1]):
+            if not np.array_equal(order := rng.permutation(self._classes), orders[-1]):
                 orders.append(order)
         return x, jnp.asarray(orders, y.dtype)[jnp.sum(played >= np.array(self.changes)), y]
 
 
-class StreamedSource(_Epochs):
+class StreamedSource(Source):
     """A stream, shuffled afresh for each epoch. Its memory does not grow with the data."""
 
-    def __init__(self, data: Stream, config: DataConfig, batch_size: int) -> None:
-        super().__init__(data, config, batch_size)
-        self._data = data
-        self.resident: PyTree[np.ndarray] = None
-
-    @property
-    def fingerprint(self) -> str:
-        return self._data.fingerprint
+    _data: Stream
 
     def rows(self, seed: int, first: int, stop: int) -> np.ndarray:
         epochs, rounds = np.divmod(np.arange(first, stop), self.rounds_per_epoch)
@@ -171,7 +153,7 @@ class StreamedSource(_Epochs):
         with _READING:
             return self._data.read(np.where(rows == PADDING, self._train[0], rows))
 
-    def batch(self, resident: PyTree[Rows], rows: Rows, played: Any) -> Batch:
+    def batch(self, resident: PyTree[Rows], rows: Rows, played: int | Array) -> Batch:
         """Here `resident` is a block of whole batches, and `rows` number the places of one."""
         return jax.tree.map(lambda values: values[rows[0] // len(rows)], resident)
 

@@ -1,20 +1,109 @@
-"""From a table of any origin to typed columns and a target."""
+"""From files of tables to typed columns and a target."""
 
 import re
-from typing import Any
+import zipfile
+from collections.abc import Mapping, Sequence
+from pathlib import Path
 
 import numpy as np
 import pandas as pd
+import pyarrow.dataset
 
-from deepgames.lab.config.bad_input import BadInput
+from deepgames.lab.config.bad_input import BadInput, blame
 from deepgames.lab.config.data_keys import DataConfig
 from deepgames.lab.data import cells
-from deepgames.lab.data.dataset import Examples
-from deepgames.lab.data.targets import labelled_rows, padded_classes, targets
+from deepgames.lab.data.dataset import Examples, Known, sets_of
+from deepgames.lab.data.delimited import Rows, find_table, split_text
+from deepgames.lab.data.files import SPLIT_WORDS, read_text, unpacked_size
+from deepgames.lab.data.tasks import targets
 from deepgames.units.checks import unknown
+from deepgames.units.memory import require_memory
+
+CELL_BYTES = 30  # of memory for each byte of a text table, at the most, while it is read
+_SMALLER = "Use a part of it, or save its numbers as NPZ."
+_PADDED = re.compile(r"0\d+|\d+\.\d*[1-9]0+")  # labels such as 007 and 3.10
 
 
-def find_column(table: pd.DataFrame, wanted: Any, key: str) -> str:
+def _read_sheet(path: Path, config: DataConfig) -> Rows:
+    with blame(f"{path} could not be read as XLSX", Exception), zipfile.ZipFile(path) as archive:
+        size = sum(part.file_size for part in archive.filelist)
+        require_memory("Reading this table", CELL_BYTES * size, 1, _SMALLER)
+        sheets = pd.read_excel(path, sheet_name=None, header=None, dtype=object, na_filter=False)
+    names = [name for name, sheet in sheets.items() if sheet.size]
+    chosen = [name for name in names if config.sheet in (None, name)]
+    if len(chosen) != 1:
+        raise ValueError(f"the sheets with cells are {names}. Set data.sheet to one of them.")
+    decimal = config.decimal or "."
+
+    def text(cell: object) -> str:
+        return str(cell).replace(".", decimal) if isinstance(cell, float) else str(cell)
+
+    rows = enumerate(sheets[chosen[0]].to_numpy(), start=1)
+    return {n: [text(cell).strip() for cell in row] for n, row in rows if n > (config.skip or 0)}
+
+
+def _read_parquet(path: Path, files: Mapping[Path, str]) -> tuple[pd.DataFrame, np.ndarray]:
+    with blame(path, pyarrow.ArrowException):
+        names = sorted(map(str, files))
+        hive = pyarrow.dataset.HivePartitioning.discover(infer_dictionary=True)
+        whole = pyarrow.dataset.dataset(names, partitioning=hive, partition_base_dir=str(path))
+        parts = list(whole.get_fragments())
+        if len({frozenset(part.physical_schema.names) for part in parts}) > 1:
+            raise ValueError("its parts have different columns. Save them with the same ones.")
+        sizes = [(files[Path(part.path)], part.count_rows()) for part in parts]
+        cells = sum(rows for _, rows in sizes) * len(whole.schema)
+        require_memory("Reading this table", 8 * cells, 4, _SMALLER)
+        table = whole.to_table().to_pandas()
+    if len(set(files.values())) > 1:  # a folder such as split=train makes a column, but no input
+        made = set(whole.schema.names) - set(parts[0].physical_schema.names)
+        table = table.drop(columns=[n for n in made if table[n].isin(list(SPLIT_WORDS)).all()])
+    # Parquet gives categories of numbers back as numbers.
+    about = (whole.schema.pandas_metadata or {}).get("columns", ())
+    marked = {column["name"] for column in about if column["pandas_type"] == "categorical"}
+    for name in [name for name in table if str(name) in marked]:
+        table[name] = table[name].astype("category")
+    return table, sets_of(sizes)
+
+
+def _read_cells(
+    path: Path, kind: str, config: DataConfig, notes: list[str], known: Known | None
+) -> pd.DataFrame:
+    if kind == "xlsx":
+        return find_table(_read_sheet(path, config), config, notes, known)
+    rows, separator = split_text(read_text(path, config.encoding), config, notes)
+    table = find_table(rows, config, notes, known)
+    table.attrs["separator"] = separator
+    return table
+
+
+def read_tables(
+    path: Path,
+    files: Mapping[Path, str],
+    kind: str,
+    config: DataConfig,
+    notes: list[str],
+    known: Known | None = None,
+) -> tuple[pd.DataFrame, np.ndarray]:
+    """The rows of all `files`, which gives each file's split; and each row's split."""
+    if kind == "parquet":
+        return _read_parquet(path, files)
+    require_memory("Reading this table", CELL_BYTES * unpacked_size(list(files)), 1, _SMALLER)
+    tables = list[pd.DataFrame]()
+    for file in files:
+        with blame(file):
+            table = tidy(_read_cells(file, kind, config, notes, known), [], notes)
+            if tables and (odd := sorted(set(table) ^ set(tables[0]))):
+                raise ValueError(f"only one of it and {next(iter(files)).name} has {odd[:5]}.")
+        if len(files) > 1:
+            table = table.set_axis(table.index.astype(str) + f" of {file.relative_to(path)}")
+        tables.append(table)
+    notes[:] = dict.fromkeys(notes)
+    whole = pd.concat(tables)
+    whole.attrs = tables[0].attrs
+    return whole, sets_of(zip(files.values(), map(len, tables), strict=True))
+
+
+def find_column(table: pd.DataFrame, wanted: str | int, key: str) -> str:
     """By name, or else by position from 0; -1 is the last."""
     names, text = table.columns, str(wanted)
     if text in names:
@@ -24,7 +113,7 @@ def find_column(table: pd.DataFrame, wanted: Any, key: str) -> str:
     raise BadInput(f"data.{key}: {unknown('column', text, names)}")
 
 
-def tidy(table: pd.DataFrame, wanted: list[Any], notes: list[str]) -> pd.DataFrame:
+def tidy(table: pd.DataFrame, wanted: Sequence[str | int | None], notes: list[str]) -> pd.DataFrame:
     """With each column named once. A level of a frame's index becomes one if it is `wanted`."""
     if "header" not in table.attrs:
         levels = [name for name in table.index.names if name is not None and name not in table]
@@ -43,6 +132,31 @@ def tidy(table: pd.DataFrame, wanted: list[Any], notes: list[str]) -> pd.DataFra
     if twins := list(table.columns[table.columns.duplicated()]):
         raise ValueError(f"two columns are named {twins[0]!r}. Rename one, or set data.header.")
     return table
+
+
+def _labelled_rows(column: pd.Series, labels: np.ndarray, notes: list[str]) -> np.ndarray:
+    """Which rows have a target. `labels` is `column` as it was read."""
+    absent = pd.isna(labels) | (labels == "")
+    if absent.all():
+        raise ValueError(f"column {column.name!r} is empty.")
+    if absent.any():
+        example = cells.where(column, absent)
+        notes.append(f"Left out {absent.sum():,} row(s) with no {column.name}: {example}.")
+        notes.append("To keep such a mark as a class, set data.literal and data.categorical.")
+    return ~absent
+
+
+def _padded_classes(column: pd.Series, numbers: np.ndarray, config: DataConfig) -> list[str] | None:
+    """The classes of a target that was read as numbers, if that lost some of their digits."""
+    text, spellings = cells.as_text(column, config), dict[float, str]()
+    for number, cell in zip(numbers, text, strict=True):
+        if not np.isnan(number) and spellings.setdefault(number, cell) != cell:
+            raise ValueError(
+                f"{cells.where(column, text == cell)}, the same number as {spellings[number]!r}. "
+                f"List the column in data.categorical for two classes, or data.numeric for one."
+            )
+    labels = [spellings[number] for number in sorted(spellings)]
+    return labels if any(map(_PADDED.fullmatch, labels)) else None
 
 
 def table_examples(
@@ -86,10 +200,10 @@ def table_examples(
     x = pd.DataFrame(columns)
     if labels is None or task == "autoencoding":
         return Examples(x, np.zeros(len(x)), None, sets, notes=notes, reading=reading)
-    kept = labelled_rows(table[target], labels, notes)
+    kept = _labelled_rows(table[target], labels, notes)
     if unlabelled := set(sets) - set(sets[kept]):
         raise ValueError(f"no row of the {min(unlabelled)} set has a {target}. Leave that set out.")
     y, classes = targets(labels[kept].tolist(), task, notes)
     if classes and labels.dtype == float and target not in numbers:
-        classes = padded_classes(table[target], labels, config) or classes
+        classes = _padded_classes(table[target], labels, config) or classes
     return Examples(x[kept], y, classes, sets[kept], notes=notes, reading=reading)

@@ -1,4 +1,4 @@
-"""MNIST's IDX format, gzipped or not."""
+"""MNIST's IDX format, gzipped or not, and CIFAR-10's binary batches."""
 
 import gzip
 import math
@@ -8,16 +8,19 @@ from pathlib import Path
 import numpy as np
 
 from deepgames.lab.config.bad_input import BadInput, blame
+from deepgames.lab.data.arrays import FEWER, as_inputs
 from deepgames.lab.data.dataset import Examples, sets_of
 from deepgames.units.memory import require_memory
 
-FILES = (
+IDX_FILES = (
     "train-images-idx3-ubyte",
     "train-labels-idx1-ubyte",
     "t10k-images-idx3-ubyte",
     "t10k-labels-idx1-ubyte",
 )
 _DTYPES = {0x08: "u1", 0x09: "i1", 0x0B: ">i2", 0x0C: ">i4", 0x0D: ">f4", 0x0E: ">f8"}
+CIFAR_FILES = [*(f"data_batch_{index}.bin" for index in range(1, 6)), "test_batch.bin"]
+_CIFAR_RECORD = 1 + 3 * 32 * 32
 
 
 def read_idx(path: Path) -> np.ndarray:
@@ -32,7 +35,7 @@ def read_idx(path: Path) -> np.ndarray:
             raise EOFError("its header is cut short")
         shape, dtype = np.frombuffer(header, ">u4").tolist(), np.dtype(_DTYPES[magic[2]])
         with blame(path):
-            require_memory("Its array", 4 * math.prod(shape), 3, "Use fewer examples.")
+            require_memory("Its array", 4 * math.prod(shape), 3, FEWER)
         size = math.prod(shape) * dtype.itemsize
         body = file.read(size + 1)
         if len(body) != size:
@@ -67,7 +70,7 @@ def _read_pair(images: Path, labels: Path, classes: int | None) -> tuple[np.ndar
 
 def read_idx_folder(folder: Path, classes: int | None = None) -> Examples:
     """Bytes are scaled to [0, 1]. One training example in twelve is for validation."""
-    paths = [_find(folder, name) for name in FILES]
+    paths = [_find(folder, name) for name in IDX_FILES]
     x, y = _read_pair(paths[0], paths[1], classes)
     classes = classes or int(y.max()) + 1
     test_x, test_y = _read_pair(paths[2], paths[3], classes)
@@ -85,4 +88,26 @@ def read_idx_folder(folder: Path, classes: int | None = None) -> Examples:
         sets=sets_of([("train", len(x)), ("test", len(test_x))]),
         validation_share=1 / 12,
         reading={"bytes": bool(x.dtype == np.uint8)},
+    )
+
+
+def read_cifar_batch(path: Path) -> tuple[np.ndarray, np.ndarray]:
+    raw = np.fromfile(path, np.uint8)
+    if not len(raw) or len(raw) % _CIFAR_RECORD:
+        raise ValueError(
+            f"{path.name} is truncated: it is not a whole number of 3,073-byte records."
+        )
+    records = raw.reshape(-1, _CIFAR_RECORD)
+    if records[:, 0].max() > 9:
+        raise ValueError(f"{path.name} has the label {records[:, 0].max()}; labels are 0 to 9.")
+    return records[:, 1:].reshape(-1, 3, 32, 32).transpose(0, 2, 3, 1), records[:, 0]
+
+
+def cifar_examples(folder: Path) -> Examples:
+    require_memory("CIFAR-10", 4 * sum((folder / f).stat().st_size for f in CIFAR_FILES), 3, FEWER)
+    images, labels = zip(*(read_cifar_batch(folder / name) for name in CIFAR_FILES), strict=True)
+    y = np.concatenate(labels).astype(np.int32)
+    sets = sets_of([("train", len(y) - len(labels[-1])), ("test", len(labels[-1]))])
+    return Examples(
+        as_inputs(np.concatenate(images)), y, list(range(10)), sets, reading={"bytes": True}
     )
