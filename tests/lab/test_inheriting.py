@@ -9,6 +9,7 @@ import pytest
 from deepgames import lab
 from deepgames.lab.build.experiment import prepare
 from deepgames.lab.config.catalogue import Catalogue
+from deepgames.lab.config.loading import parse_overrides
 
 SIZE = np.linspace(0, 1, 60)
 PETS = pd.DataFrame({"size": SIZE, "colour": ["red", "grey", "tan"] * 20, "price": 100 * SIZE})
@@ -80,6 +81,10 @@ def test_a_fresh_head_has_the_new_classes_only(started):
 def test_other_tokens_are_refused(new, changes, message, started):
     with pytest.raises(lab.BadInput, match=message):
         started("abc" * 100, new * 100, changes=changes)
+
+
+def test_a_pattern_in_a_command_is_no_yaml_alias():
+    assert parse_overrides(["train.start_afresh=*lora*"]) == {"train.start_afresh": "*lora*"}
 
 
 @pytest.mark.slow

@@ -23,7 +23,14 @@ TEXT_KEYS = (
     "data.encoding",
     "train.start_from",
 )
-TEXT_LIST_KEYS = ("data.ignore", "data.categorical", "data.numeric", "data.missing", "data.literal")
+TEXT_LIST_KEYS = (
+    "data.ignore",
+    "data.categorical",
+    "data.numeric",
+    "data.missing",
+    "data.literal",
+    "train.start_afresh",
+)
 
 _TAG = "tag:yaml.org,2002:"
 _PATH_TAG = f"{_TAG}python/object/apply:pathlib."
