@@ -1,7 +1,9 @@
 """Writing a run's weights as a safetensors file, which plain Flax can load."""
 
+import json
 from pathlib import Path
 
+from deepgames.lab.build.origin import read_meaning
 from deepgames.lab.store.checkpoints import choose_checkpoint
 from deepgames.lab.store.folder import require_new_file, write_whole
 from deepgames.lab.store.origins import as_safetensors
@@ -26,6 +28,7 @@ def export(folder: str | Path, out: str | Path, *, checkpoint: str | int = "last
     """
     stored, out = choose_checkpoint(Path(folder), checkpoint), Path(out)
     metadata = {"format": "flax", "round": str(stored.progress["rounds"])}
+    metadata["meaning"] = json.dumps(read_meaning(str(folder)))
     require_new_file(out)
     write_whole(out, as_safetensors(stored.weights(), metadata))
     return out
