@@ -34,14 +34,15 @@ def _not_due(value: T) -> T:
 def only_if(is_due: Array, change: Callable[[T], T], value: T) -> T:
     """`change(value)` if `is_due`, and otherwise `value`.
 
-    Under `vmap`, a plain `cond` would always run. A loop of one turn or none is no guard either:
-    XLA moves out of it whatever does not depend on the last turn.
+    It is a `cond` in a loop of one turn or none. A `cond` alone would copy `value` in every round,
+    and under `vmap` always run. From a loop alone, XLA would hoist what needs no earlier turn.
     """
 
-    def where_due(old: T) -> T:
-        return jax.lax.cond(is_due, change, _not_due, old)
+    def turn(carry: tuple[Array, T]) -> tuple[Array, T]:
+        is_running, old = carry
+        return jnp.array(False), jax.lax.cond(is_running & is_due, change, _not_due, old)
 
-    return jax.lax.cond(_anywhere(is_due), where_due, _not_due, value)
+    return jax.lax.while_loop(lambda carry: carry[0], turn, (_anywhere(is_due), value))[1]
 
 
 def one_at_a_time(factorise: Callable[..., Any]) -> Callable[..., Any]:
