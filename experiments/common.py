@@ -13,7 +13,7 @@ from matplotlib.figure import Figure
 
 from deepgames import lab
 
-FIGURES = Path(__file__).parents[1] / "docs" / "figures"
+FIGURES = Path(__file__).parent / "figures"
 
 
 def arguments(description: str | None, seeds: int | None = 3) -> argparse.ArgumentParser:
@@ -30,7 +30,7 @@ def arguments(description: str | None, seeds: int | None = 3) -> argparse.Argume
     parser.add_argument(
         "--figures",
         type=Path,
-        help="the folder to draw in; by default docs/figures, or runs/figures with --quick",
+        help="the folder to draw in; by default experiments/figures, or runs/figures with --quick",
     )
     return parser
 

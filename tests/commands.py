@@ -17,7 +17,11 @@ from typer.testing import CliRunner
 from deepgames.cli.main import app
 
 ROOT = Path(__file__).parents[1]
-PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+PAGES = [
+    ROOT / "README.md",
+    *sorted(ROOT.glob("docs/*.md")),
+    *sorted(ROOT.glob("experiments/*.md")),
+]
 VARIABLE = re.compile(r"[A-Z_]+=")
 # These overrides beat any number of epochs, and leave a resumed run some rounds to play.
 SHORT = {

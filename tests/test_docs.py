@@ -1,4 +1,4 @@
-"""The examples of the README and of docs/ run, in order, with one folder and namespace a page."""
+"""The manual's links lead somewhere, and its examples run, with one folder and namespace a page."""
 
 import re
 import shlex
@@ -11,16 +11,20 @@ import pytest
 from jax.experimental.compilation_cache import compilation_cache
 
 from tests import commands
-from tests.commands import PAGES
+from tests.commands import PAGES, ROOT
 
 BLOCK = re.compile(r"^ *```(\w*)[^\n]*\n(.*?)^ *```", re.MULTILINE | re.DOTALL)
+LINK = re.compile(r"\]\((?!https?:)([^)#]*)(?:#([^)]*))?\)")
 FILE_NAME = re.compile(r"# ([\w-]+\.(?:py|yaml))[ \t]*\n")
 # The API reference's `pycon` blocks are copies of doctests, which run from the source.
 LANGUAGES = ("python", "sh", "yaml", "json", "text", "pycon")
 NOT_RUN = {
-    "make run": "It installs from the network. docs/certify.md runs the same preset.",
+    "pip install .": "It needs the network. .ci/check-install tries a plain install.",
     "make test": "It would run these tests again.",
-    "make test-all": "It would run these tests again.",
+    "deepgames run gpt2 data.path=TOKENS": (
+        "A round is half a million tokens through GPT-2-small, which needs an accelerator. "
+        "tests/lab/test_accelerators.py lowers the presets for one."
+    ),
     "deepgames race text-nprop data.path=book.txt": (
         "It compiles four transformers. tests/lab/test_race.py checks that preset's rivals."
     ),
@@ -29,6 +33,20 @@ NOT_RUN = {
         "It waits for a second host. tests/lab/test_devices.py starts two local ones."
     ),
 }
+
+
+def name_of(page):
+    return page.relative_to(ROOT).as_posix()
+
+
+def prose_of(page):
+    return BLOCK.sub("", page.read_text("utf-8"))
+
+
+def anchors_of(page):
+    """The names that GitHub gives to a page's headings."""
+    headings = re.findall(r"^#+ (.+)", prose_of(page), re.MULTILINE)
+    return {re.sub(r"[^\w -]", "", heading.lower()).replace(" ", "-") for heading in headings}
 
 
 def commands_in(block):
@@ -81,22 +99,23 @@ def _own_folder_and_shared_cache(tmp_path, monkeypatch):
     apply(before)
 
 
-@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+@pytest.mark.parametrize("page", PAGES, ids=name_of)
+def test_links_lead_to_files_and_headings(page):
+    for path, anchor in LINK.findall(prose_of(page)):
+        target = page.parent / path if path else page
+        assert target.exists(), path
+        assert not anchor or anchor in anchors_of(target), f"{path}#{anchor}"
+
+
 @pytest.mark.slow
+@pytest.mark.parametrize("page", [page for page in PAGES if not commands_of(page)], ids=name_of)
 def test_python_examples_run(page, monkeypatch):
     run_page(page, monkeypatch, with_commands=False)
 
 
 @pytest.mark.slow
 @pytest.mark.timeout(900)
-@pytest.mark.parametrize(
-    "page",
-    [
-        pytest.param(page, id=page.name, marks=[pytest.mark.commands] * (page.name != "README.md"))
-        for page in PAGES
-        if commands_of(page)
-    ],
-)
+@pytest.mark.parametrize("page", [page for page in PAGES if commands_of(page)], ids=name_of)
 def test_commands_run(page, monkeypatch):
     """The Python blocks run too, since a reader may find that they clash with the commands."""
     commands.write_inputs()

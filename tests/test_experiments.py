@@ -1,4 +1,4 @@
-"""Each study runs by the command that the docs give for it, at a tiny size on made-up data."""
+"""Each study runs by the command that its write-up gives, at a tiny size on made-up data."""
 
 import re
 import subprocess
@@ -161,7 +161,7 @@ def test_a_study_prints_its_tables_and_draws_its_figure(script, tmp_path, monkey
     monkeypatch.chdir(tmp_path)
     commands.write_inputs()
     check, figures = STUDIES[script]
-    published = commands.ROOT / "docs" / "figures"
+    published = commands.ROOT / "experiments" / "figures"
     before = {name: (published / name).read_bytes() for name in figures}
 
     printed = commands.run(documented_command(script))
