@@ -1,28 +1,48 @@
-"""A data set as the lab holds it, and splitting one."""
+"""A data set as the lab holds it, in memory or as a stream, and splitting one."""
 
 import dataclasses
 import functools
 import hashlib
-from typing import Any
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from typing import Any, NamedTuple
 
+import jax
 import numpy as np
 
 from deepgames.lab.config.bad_input import BadInput
+from deepgames.lab.config.data_keys import DataConfig
+from deepgames.lab.data.shuffling import Split, shuffled
+from deepgames.units.memory import size_in_bytes
+from deepgames.units.trees import Batch, Inputs
+
+Known = dict[str, Any]  # how the data were prepared: the run folder's preprocessing.json
+Read = Callable[[np.ndarray], Batch]  # the examples with these numbers, as one batch
+MOST_EVALUATED = 10_000
+EVALUATED_BYTES = 200_000_000  # a certificate holds the sample in memory
 
 
 @dataclasses.dataclass(frozen=True)
 class Examples:
-    """What a reader returns. `test` and `validation` mark the rows of any official sets."""
+    """What a reader returns."""
 
     x: Any  # an array, a sparse matrix, or a frame of columns that is still to be encoded
     y: np.ndarray
     classes: list[Any] | None  # None for regression
-    test: np.ndarray | None = None
-    validation: np.ndarray | None = None
+    sets: np.ndarray | None = None  # each row's split, if the data say
     validation_share: float = 0.1
     notes: list[str] = dataclasses.field(default_factory=list)  # on what the reader decided
     reading: dict[str, Any] = dataclasses.field(default_factory=dict)  # how to read more rows
     facts: dict[str, Any] = dataclasses.field(default_factory=dict)  # on ids and sequences
+
+    def rows_of(self, split: str) -> np.ndarray:
+        """Those that the data themselves put in `split`."""
+        return np.flatnonzero([] if self.sets is None else self.sets == split)
+
+
+def sets_of(sizes: Iterable[tuple[str, int]]) -> np.ndarray:
+    """Each row's split, for pieces with these splits and sizes that are joined end to end."""
+    splits, counts = zip(*sizes, strict=True)
+    return np.repeat(np.array(splits, object), counts)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -33,8 +53,7 @@ class Dataset:
     y: np.ndarray
     classes: list[Any] | None
     rows: dict[str, np.ndarray]  # "train", "validation" and "test"
-    # How inputs and targets were prepared: the run folder's preprocessing.json.
-    preprocessing: dict[str, Any] = dataclasses.field(default_factory=dict)
+    preprocessing: Known = dataclasses.field(default_factory=dict)
 
     @functools.cached_property
     def fingerprint(self) -> str:
@@ -62,16 +81,20 @@ def split_rows(
     """`test` is a share of all rows, and `validation` a share of those that are left."""
     rng = np.random.RandomState(seed)  # unlike Generator, its stream never changes
     labels = None if examples.classes is None else examples.y
-    rows = np.arange(len(examples.y))
-    validated = rows[:0] if examples.validation is None else rows[examples.validation]
-    rows = np.delete(rows, validated)
-    if examples.test is None:
-        trained, tested = _hold_out(rows, labels, test or 0, rng)
-    elif test is None:
-        trained, tested = rows[~examples.test[rows]], rows[examples.test[rows]]
-    else:
+    validated, tested = examples.rows_of("validation"), examples.rows_of("test")
+    trained = np.delete(np.arange(len(examples.y)), np.r_[validated, tested])
+    # Public test sets often hide their labels behind the mark -1.
+    if len(tested) and -1 in (classes := examples.classes or []):
+        is_hidden = examples.y == classes.index(-1)
+        if is_hidden[tested].all() and not is_hidden[trained].any():
+            raise BadInput(
+                "data.path: every test label is -1, so it is hidden. Leave that set out."
+            )
+    if not len(tested):
+        trained, tested = _hold_out(trained, labels, test or 0, rng)
+    elif test is not None:
         raise BadInput("data.test: these data have a test set of their own. Remove the key.")
-    if examples.validation is None:
+    if not len(validated):
         trained, validated = _hold_out(trained, labels, validation or 0, rng)
     if not len(trained):
         raise BadInput(
@@ -79,3 +102,97 @@ def split_rows(
             f"training. Lower them."
         )
     return {"train": trained, "validation": validated, "test": tested}
+
+
+@dataclasses.dataclass(frozen=True)
+class Stream:
+    read: Read
+    rows: Mapping[str, Split]  # "train", "validation" and "test"
+    fingerprint: str
+    preprocessing: Known
+
+
+def described(x: Inputs, notes: list[str], **facts: object) -> Known:
+    """The preprocessing.json of data that are used as they are. `x` is a batch of inputs."""
+    unknown = dict.fromkeys(["columns", "classes", "target", "outputs"])
+    return {
+        "notes": notes,
+        "reading": {},
+        **unknown,
+        "shape": x.shape[1:] if isinstance(x, np.ndarray) else None,
+        "inputs": jax.tree.map(lambda own: {"shape": own.shape[1:], "dtype": own.dtype.name}, x),
+        **facts,
+    }
+
+
+def evaluable(config: DataConfig, example: Batch) -> DataConfig:
+    """The section with a default for `evaluated`, which is lower for large examples."""
+    fitting = max(EVALUATED_BYTES // size_in_bytes(example) // 100, 1) * 100
+    return config.with_defaults(evaluated=min(fitting, MOST_EVALUATED))
+
+
+def split_sizes(count: int, validation: float, test: float, least: int = 1) -> dict[str, int]:
+    """`test` is a share of all, and `validation` of the rest. Each takes none, or `least`."""
+    tested = max(round(test * count), least) if test else 0
+    validated = max(round(validation * (count - tested)), least) if validation else 0
+    return {"train": count - tested - validated, "validation": validated, "test": tested}
+
+
+def numbered(sizes: Mapping[str, int]) -> dict[str, range]:
+    """Splits of these sizes, one after another."""
+    if sizes["train"] < 1:
+        raise BadInput("data.validation and data.test leave no example for training. Lower them.")
+    ends = np.cumsum(list(sizes.values())).tolist()
+    return {name: range(end - sizes[name], end) for name, end in zip(sizes, ends, strict=True)}
+
+
+class Part(NamedTuple):
+    """The examples that came as one set."""
+
+    size: int
+    read: Read
+
+
+def joined(parts: Sequence[Part]) -> Part:
+    """Their examples end to end."""
+    *firsts, size = np.cumsum([0, *(part.size for part in parts)]).tolist()
+
+    def read(numbers: np.ndarray) -> Batch:
+        owners = np.searchsorted(firsts, numbers, side="right") - 1
+        found = [parts[i].read(numbers[owners == i] - firsts[i]) for i in np.unique(owners)]
+        if len(found) == 1:
+            return found[0]
+        back = np.argsort(np.argsort(owners, kind="stable"))
+        return jax.tree.map(lambda *each: np.concatenate(each)[back], *found)
+
+    return Part(size, read)
+
+
+def split_parts(
+    parts: Mapping[str, Part], config: DataConfig, notes: list[str]
+) -> tuple[Read, dict[str, range], DataConfig]:
+    """A split that `parts` lacks is drawn at random from "train".
+
+    Returns a reader of all examples, each split's numbers, and the section with its shares.
+    """
+    for name, share in {"validation": 0.1, "test": 0.2}.items():
+        if name not in parts:
+            config = config.with_defaults(**{name: share})
+        elif getattr(config, name) is not None:
+            raise BadInput(
+                f"data.{name}: these data have a {name} set of their own. Remove the key."
+            )
+    train = parts["train"]
+    sizes = split_sizes(train.size, config.validation or 0, config.test or 0)
+    drawn = numbered(sizes)
+    if held := [name for name in ("validation", "test") if sizes[name]]:
+        notes.append(f"Drew the {' and '.join(held)} examples at random, by data.split_seed.")
+
+    def reader(name: str) -> Read:
+        if name in parts and (name != "train" or not held):
+            return parts[name].read
+        start, seeds = drawn[name].start, [config.split_seed]
+        return lambda places: train.read(shuffled(start + places, train.size, seeds))
+
+    rows = numbered(sizes | {name: own.size for name, own in parts.items() if name != "train"})
+    return joined([Part(len(rows[name]), reader(name)) for name in rows]).read, rows, config
