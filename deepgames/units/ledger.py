@@ -136,15 +136,17 @@ class _Round(NamedTuple):
         return _Round(layers, alarm, layers.group(updates), layers.group(params))
 
 
-def _inners(stack: Stack, a: Sequence[Array], b: Sequence[Array]) -> Array:
-    """Each unit's inner product, block by block, so that no kernel is joined to its bias."""
+def _inners(stack: Stack, a: Array, b: Array) -> Array:
+    """Each unit's inner product, leaf by leaf, so that XLA need not join a kernel to its bias."""
 
-    def of_a_layer(*pairs: tuple[Array, Array]) -> Array:
-        wider = [[block.astype(wide(block.dtype)) for block in pair] for pair in pairs]
-        parts = [x[0] * y[0] if len(x) == 1 else inner(x, y) for x, y in wider]
+    def of_a_layer(a: Matrix, b: Matrix) -> Array:
+        pairs = (
+            [own[cut].astype(wide(own.dtype)) for own in (a, b)] for cut in stack.layers[0].cuts
+        )
+        parts = [x[0] * y[0] if len(x) == 1 else inner(x, y) for x, y in pairs]
         return sum(parts[1:], parts[0])
 
-    return stack.map(of_a_layer)(*zip(a, b, strict=True))
+    return stack.map(of_a_layer)(a, b)
 
 
 def _packed(stacks: Sequence[Stack], figures: Sequence[Array]) -> Array:
@@ -174,7 +176,7 @@ def counted_awake(
     """The units for which the ledger counts a round."""
     now, counts = _Round.of(updates, params, awake, seen, layout), jnp.array(True)
     for stack in stacks_of(now.layers.values(), lambda _: None):
-        losses = _inners(stack, stack.blocks(now.grads), stack.blocks(now.weights))
+        losses = _inners(stack, stack.matrices(now.grads), stack.matrices(now.weights))
         counts &= _counts(stack.join(now.awake), losses)
     return {name: flags & counts for name, flags in now.awake.items()}
 
@@ -183,9 +185,9 @@ def _entered(ledger: LedgerState, now: _Round) -> LedgerState:
     if not now.layers:  # as in the part of an `optax.partition` that has no weights
         return ledger
     stacks, pages = zip(*opened(ledger.pages, now.layers), strict=True)
-    grads, figures = [stack.blocks(now.grads) for stack in stacks], []
+    grads, figures = [stack.matrices(now.grads) for stack in stacks], []
     for stack, page, g in zip(stacks, pages, grads, strict=True):
-        w = stack.blocks(now.weights)
+        w = stack.matrices(now.weights)
         losses = _inners(stack, g, w)
         norms = _inners(stack, w, w) if page.within is None else jnp.zeros_like(losses)
         figures.append(jnp.stack([losses, _inners(stack, g, g), norms]))
@@ -195,7 +197,7 @@ def _entered(ledger: LedgerState, now: _Round) -> LedgerState:
     losses, squares, norms = jnp.where(awake, by_unit, 0)
     sums = []
     for stack, page, g in zip(stacks, pages, grads, strict=True):
-        term = jnp.concatenate(g, axis=-2).astype(page.gradients.total.dtype)
+        term = g.astype(page.gradients.total.dtype)
         counted = (stack.join(now.awake) & is_finite)[..., None, :]
         sums.append(page.gradients.defer(jnp.where(counted, term, 0)))
     clock = ledger.clock + jnp.any(awake).astype(jnp.int32)

@@ -64,8 +64,7 @@ def _is_one_key(leaf: Array) -> bool:
     return is_raw or (is_key(leaf) and leaf.ndim == 0)
 
 
-def _matrix(blocks: list[Matrix]) -> Matrix:
-    matrix = jnp.concatenate(blocks)
+def _widened(matrix: Matrix) -> Matrix:
     return matrix.astype(wide(matrix.dtype))
 
 
@@ -182,14 +181,14 @@ def _start_stack(stack: Stack, seating: Seating, weights: Leaves) -> OptState:
     layer, rule = stack.layers[0], seating.players[stack.name]
     scope = seating.descriptions[stack.name].scope
 
-    def start(blocks: list[Matrix], number: Array) -> OptState:
+    def start(matrix: Matrix, number: Array) -> OptState:
         if scope == "whole":
-            return without_descriptions(rule.init(as_subtree(layer, layer.from_blocks(blocks))))
+            return without_descriptions(rule.init(as_subtree(layer, layer.from_matrix(matrix))))
         if scope == "layer":
-            return _first_state(rule, _matrix(blocks), number, 0)
-        return _start_units(rule, _matrix(blocks), number)
+            return _first_state(rule, _widened(matrix), number, 0)
+        return _start_units(rule, _widened(matrix), number)
 
-    return (map_layers(start) if stack.axes else start)(stack.blocks(weights), _numbers(stack))
+    return (map_layers(start) if stack.axes else start)(stack.matrices(weights), _numbers(stack))
 
 
 class _Shown(NamedTuple):
@@ -210,9 +209,9 @@ def _move_alike(
     tx = optax.with_extra_args_support(seating.players[stack.name])
 
     def move(
-        g: list[Matrix],
+        g: Matrix,
         old: OptState,
-        w: list[Matrix] | None,
+        w: Matrix | None,
         awake: Array,
         signals: dict[str, Array],
         number: Array,
@@ -221,11 +220,11 @@ def _move_alike(
         if (key := own.pop("key", None)) is not None:
             own["key"] = jax.random.fold_in(key, number)
         if description.scope == "whole":
-            grads, weights = (v and as_subtree(layer, layer.from_blocks(v)) for v in (g, w))
+            grads, weights = jax.tree.map(lambda v: as_subtree(layer, layer.from_matrix(v)), (g, w))
             steps, after = tx.update(grads, old, weights, **own)
             return [leaf.as_rows(steps[leaf.role]) for leaf in layer.leaves], after
-        matrix = None if w is None else _matrix(w)
-        given = tx, description, _matrix(g), old, matrix, awake, own, layer.cuts
+        matrix = None if w is None else _widened(w)
+        given = tx, description, _widened(g), old, matrix, awake, own, layer.cuts
         if description.scope == "layer":
             return _move_layer(*given)
         return _move_units(*given, shown.is_seen and any(v.ndim == 3 for v in signals.values()))
@@ -233,9 +232,9 @@ def _move_alike(
     if stack.axes:  # `optax.tree.set` puts one number in place of every layer's
         state = jax.tree.map(lambda v: v if jnp.ndim(v) else jnp.broadcast_to(v, stack.axes), state)
     blocks, state = (map_layers(move) if stack.axes else move)(
-        stack.blocks(shown.grads),
+        stack.matrices(shown.grads),
         state,
-        None if shown.weights is None else stack.blocks(shown.weights),
+        None if shown.weights is None else stack.matrices(shown.weights),
         stack.join(shown.awake),
         stack.join(shown.signals),
         _numbers(stack),

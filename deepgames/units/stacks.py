@@ -5,7 +5,6 @@ layers, so a network whose layers all differ pays nothing for this.
 """
 
 import dataclasses
-import math
 from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
 from typing import TypeVar
 
@@ -88,22 +87,20 @@ class Stack:
         each = [by_layer[name] for name in self.names]
         return jax.tree.map(_stacked, *each) if self.axes else each[0]
 
-    def blocks(self, leaves: Leaves) -> list[Array]:
-        """The kernels as [layers, rows, units], and then the biases, if it has any."""
-        found = []
-        for at, first in enumerate(self.layers[0].leaves):
-            own = [layer.leaves[at] for layer in self.layers]
-            block = as_matrices(own, [leaves[name][at] for name in self.names], [1] * len(own))
-            found.append(block.reshape(*self.axes, first.rows, first.units))
-        return found
-
     def matrices(self, leaves: Leaves) -> Array:
         """[layers, d, units], with the biases as the last row."""
-        return jnp.concatenate(self.blocks(leaves), axis=-2)
+        if not self.axes:
+            return self.layers[0].to_matrix(leaves[self.name])
+
+        def of_one(layer: LayerEntry) -> Array:
+            pairs = zip(layer.leaves, leaves[layer.name], strict=True)
+            return jnp.concatenate([as_matrices([leaf], [v], [1]) for leaf, v in pairs], axis=1)
+
+        return jnp.concatenate([of_one(layer) for layer in self.layers])
 
     def leaves(self, blocks: Sequence[Array]) -> dict[str, list[Array]]:
-        """The inverse of `blocks`."""
-        count, by_role = math.prod(self.axes), []
+        """Each layer's leaves, from the rows of `matrices` that are cut out for each."""
+        count, by_role = len(self.layers), []
         for at, block in enumerate(blocks):
             own = [layer.leaves[at] for layer in self.layers]
             block = block.reshape(count, own[0].rows, own[0].units)
