@@ -1,13 +1,14 @@
 """Work that must stay rare, or stay apart, under `vmap`: over a stack's layers, units or seeds."""
 
 from collections.abc import Callable
-from typing import Any, TypeVar
+from typing import TypeVar
 
 import jax
 import jax.numpy as jnp
 from jax import Array
 from jax.custom_batching import custom_vmap
 from jax.extend import core
+from jaxtyping import PyTree
 
 from deepgames._xla.jaxprs import Program, evaluate, function_name
 
@@ -45,7 +46,7 @@ def only_if(is_due: Array, change: Callable[[T], T], value: T) -> T:
     return jax.lax.while_loop(lambda carry: carry[0], turn, (_anywhere(is_due), value))[1]
 
 
-def one_at_a_time(factorise: Callable[..., Any]) -> Callable[..., Any]:
+def one_at_a_time(factorise: Callable[..., PyTree]) -> Callable[..., PyTree]:
     """Under `vmap`, the CPU loops over the matrices, as batched LAPACK calls can deadlock XLA.
 
     An accelerator factorises them all in one call.
@@ -53,7 +54,7 @@ def one_at_a_time(factorise: Callable[..., Any]) -> Callable[..., Any]:
     guarded = custom_vmap(factorise)
 
     @guarded.def_vmap
-    def batched(size: int, is_batched: list[bool], *arrays: Array) -> tuple[Any, Any]:
+    def batched(size: int, is_batched: list[bool], *arrays: Array) -> tuple[PyTree, PyTree]:
         pairs = zip(arrays, is_batched, strict=True)
         results = jax.lax.platform_dependent(
             *(v if has_axis else jnp.broadcast_to(v, (size, *v.shape)) for v, has_axis in pairs),
@@ -85,7 +86,7 @@ def map_layers(rule: Callable[..., T]) -> Callable[..., T]:
     So a user's rule that factorises every so often still does that rarely, and cannot deadlock.
     """
 
-    def mapped(*stacked: Any) -> T:
+    def mapped(*stacked: PyTree) -> T:
         one = jax.tree.map(lambda v: jax.ShapeDtypeStruct(v.shape[1:], v.dtype), stacked)
         program, shapes = jax.make_jaxpr(rule, return_shape=True)(*one)
 

@@ -5,6 +5,7 @@ from collections.abc import Callable
 from typing import Any
 
 import jax
+from jaxtyping import PyTree
 
 BRIEF_DATA = 500_000  # a pass over at most this many numbers is not worth optimising
 
@@ -30,7 +31,7 @@ def quick_options(brief: bool = True) -> dict[str, Any]:
     return older
 
 
-def is_brief(data: Any, outputs: int = 0) -> bool:
+def is_brief(data: PyTree, outputs: int = 0) -> bool:
     return max(sum(values.size for values in jax.tree.leaves(data)), outputs) <= BRIEF_DATA
 
 

@@ -13,19 +13,20 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 from jax import Array
+from jaxtyping import PyTree
 
 from deepgames._xla.jaxprs import Equation, bind, evaluate
 
 _IDLES = "idles_on_zero"
 
 
-def idles_on_zero(function: Callable[[Any, Array], Any]) -> Callable[[Any, Array], Any]:
+def idles_on_zero(function: Callable[[PyTree, Array], PyTree]) -> Callable[[PyTree, Array], PyTree]:
     """Marks `function(arrays, g) -> (arrays, ...)` as changing no bit of them when g is zero.
 
     A sleeper is then given a zero, and its arrays need no choosing.
     """
 
-    def marked(arrays: Any, g: Array) -> Any:
+    def marked(arrays: PyTree, g: Array) -> PyTree:
         return function(arrays, g)
 
     marked.__name__ = _IDLES
@@ -37,14 +38,21 @@ def _select(is_awake: Array, new: Array, old: Array) -> Array:
     return jnp.where(is_awake, new if is_key else jnp.asarray(new, old.dtype), old)
 
 
+def _chooses_early() -> bool:
+    return jax.default_backend() == "cpu"  # no gain has been measured elsewhere
+
+
 def _inlined(eqn: Equation, inputs: list[Any]) -> list[Any]:
     is_call = eqn.primitive.name == "jit"
     return evaluate(eqn.params["jaxpr"], inputs, _inlined) if is_call else bind(eqn, inputs)
 
 
 def move_if_awake(
-    move: Callable[[Any], tuple[Array, Any]], old: Any, is_awake: Array, cuts: Sequence[slice]
-) -> tuple[list[Array], Any]:
+    move: Callable[[PyTree], tuple[Array, PyTree]],
+    old: PyTree,
+    is_awake: Array,
+    cuts: Sequence[slice],
+) -> tuple[list[Array], PyTree]:
     """`move(old)` is (update, state). Returns the update's `cuts`, and the state.
 
     Asleep, the state is `old` and the update is -0.0, the only number whose addition changes no
@@ -61,13 +69,13 @@ def move_if_awake(
         for var, value in zip(outputs[1:], before, strict=True)
         # Scalars cost nothing to copy, and may steer loops, which should see what they expect.
         if value.ndim
-        and jax.default_backend() == "cpu"
+        and _chooses_early()
         and (var.aval.shape, var.aval.dtype) == (value.shape, value.dtype)
         and sum(var is other for other in outputs) == 1
     }
     chosen = set()
 
-    def choose_early(var: Any, value: Array) -> Array:
+    def choose_early(var: object, value: Array) -> Array:
         if id(var) not in early or id(var) in chosen:
             return value
         chosen.add(id(var))
@@ -90,7 +98,9 @@ def move_if_awake(
     return pieces, jax.tree.unflatten(jax.tree.structure(old), after)
 
 
-def move_units(move: Callable[..., Any], in_axes: Any, out_axes: Any, by_columns: bool) -> Any:
+def move_units(
+    move: Callable[..., Any], in_axes: PyTree, out_axes: PyTree, by_columns: bool
+) -> Any:
     """`jax.vmap(move)` over units; or `move` itself, for a rule that takes a column a unit.
 
     Such a rule sums over rows as `products` does, which `vmap` would turn into slower products.

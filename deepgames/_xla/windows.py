@@ -15,9 +15,11 @@ from jax import Array
 
 from deepgames._xla.jaxprs import Equation, bind
 
+Padding = str | Sequence[tuple[int, int]]
+
 
 def _padded(
-    x: Array, spans: Sequence[int], strides: Sequence[int], padding: Any, fill: float
+    x: Array, spans: Sequence[int], strides: Sequence[int], padding: Padding, fill: float
 ) -> Array:
     if isinstance(padding, str):
         padding = jax.lax.padtype_to_pads(x.shape[1:-1], spans, strides, padding)
@@ -29,7 +31,7 @@ def _padded(
 
 
 def window_members(
-    x: Array, window: Sequence[int], strides: Sequence[int], padding: Any, fill: float = 0.0
+    x: Array, window: Sequence[int], strides: Sequence[int], padding: Padding, fill: float = 0.0
 ) -> list[Array]:
     """For each place in the window, its values in every window of x [batch, *space, channels]."""
     padded = _padded(x, window, strides, padding, fill)
@@ -44,7 +46,7 @@ def window_members(
 
 
 def _patches(
-    x: Array, window: Sequence[int], strides: Sequence[int], padding: Any, gaps: Sequence[int]
+    x: Array, window: Sequence[int], strides: Sequence[int], padding: Padding, gaps: Sequence[int]
 ) -> Array:
     """Each window's values, in the kernel's order, on the last axis.
 
@@ -68,7 +70,13 @@ def convolution_by(product: Callable[[Array, Array], Array]) -> Callable[..., Ar
     """A `conv_general_dilated` for Linen's Conv that calls `product(patches, kernel matrix)`."""
 
     def convolve(
-        x: Array, kernel: Array, strides: Any, padding: Any, *, rhs_dilation: Any, **_: Any
+        x: Array,
+        kernel: Array,
+        strides: Sequence[int],
+        padding: Padding,
+        *,
+        rhs_dilation: Sequence[int],
+        **_: Any,
     ) -> Array:
         patches = _patches(x, kernel.shape[:-2], strides, padding, rhs_dilation)
         return product(patches, kernel.reshape(-1, kernel.shape[-1]))

@@ -2,7 +2,7 @@
 
 import functools
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -123,8 +123,8 @@ def observe_in_parts(
     dealt = _dealt(jax.tree.map(jnp.asarray, (batch, mask)), parts)
     keys = jax.random.split(round_keys(state)[0], parts)
 
-    def add_part(carry: _Carry, own: Any) -> tuple[_Carry, Any]:
-        number, key, (examples, real) = own
+    def add_part(carry: _Carry, dealt: PyTree) -> tuple[_Carry, PyTree]:
+        number, key, (examples, real) = dealt
         part = observe(state.replace(key=key, collections=carry.collections), examples, real)
         is_real, count = part.examples > 0, _count(part)
         inputs, sample = jax.tree.map(

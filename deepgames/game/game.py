@@ -9,6 +9,7 @@ import jax
 import jax.numpy as jnp
 import optax
 from jax import Array
+from jaxtyping import PyTree
 
 from deepgames._xla.windows import bind_for_a_scan
 from deepgames.game.accumulation import observe_in_parts, require_a_mean
@@ -34,7 +35,7 @@ from deepgames.network.passes import (
 )
 from deepgames.reading.dividing import divide
 from deepgames.reading.observing import observe
-from deepgames.reading.reading import require_scalar
+from deepgames.reading.reading import Found, require_scalar
 from deepgames.reading.trace import Trace
 from deepgames.units.checks import require_count
 from deepgames.units.description import without_descriptions
@@ -108,7 +109,7 @@ class Game:
         self,
         model: Any,
         error: Error,
-        player: Players | Callable[[Any], Players],
+        player: Players | Callable[[Found], Players],
         within: Sets = None,
         *,
         layout: Overrides | None = None,
@@ -133,8 +134,8 @@ class Game:
     @classmethod
     def from_loss(
         cls,
-        loss: Callable[[Params, Any, Array], Array],
-        player: Players | Callable[[Any], Players],
+        loss: Callable[[Params, PyTree, Array], Array | tuple[Array, Array]],
+        player: Players | Callable[[Found], Players],
         within: Sets = None,
         **options: Any,
     ) -> "Game":
@@ -174,7 +175,7 @@ class Game:
         x: Inputs,
         params: Params | None = None,
         *,
-        collections: Mapping[str, Any] | None = None,
+        collections: Variables | None = None,
     ) -> GameState:
         """The state before the first round, with each unit's weights brought inside its set.
 
@@ -232,7 +233,7 @@ class Game:
 
     def step(
         self, state: GameState, batch: Batch, mask: Array | None = None
-    ) -> tuple[GameState, dict[str, Any]]:
+    ) -> tuple[GameState, dict[str, PyTree[Array]]]:
         """Play one round: `observe`, and then `move`.
 
         Args:
@@ -249,7 +250,7 @@ class Game:
         observed = self.observe(state, batch, mask)
         return self.move(state, observed), observed.metrics
 
-    def play(self, state: GameState, batches: Batch) -> tuple[GameState, dict[str, Any]]:
+    def play(self, state: GameState, batches: Batch) -> tuple[GameState, dict[str, PyTree[Array]]]:
         """Play from `state` a round for each entry on the first axis of `batches`, in a scan."""
         return jax.lax.scan(self.step, state, batches)
 
@@ -379,7 +380,7 @@ def _observe_at_once(
     key, script = round_keys(state)[0], script_of(moves)
     trace = _trace(game, state.params, state.collections, x, key, mask, script)
 
-    def objective(results: Any, forward: Pass) -> tuple[Array, Any]:
+    def objective(results: PyTree, forward: Pass) -> tuple[Array, PyTree]:
         outputs, sown = results
         losses = (
             outputs[None] if is_bare else one_loss_an_example(game.error, outputs, y, len(real))
@@ -418,7 +419,7 @@ def _observe_at_once(
     )
 
 
-def _mean_and_count(result: Any) -> tuple[Array, Array | None]:
+def _mean_and_count(result: PyTree) -> tuple[Array, Array | None]:
     """What a bare loss returned: a scalar, or a pair of one and what it is the mean of."""
     is_pair = isinstance(result, tuple) and len(result) == 2
     mean, count = jax.tree.map(jnp.asarray, result if is_pair else (result, None))
@@ -442,7 +443,7 @@ def _trace(
     """The forward pass. Gradients flow from its outputs and its sown losses."""
     is_bare = isinstance(game.adapter, BareLoss)
 
-    def forward(params: Params, x: Inputs) -> tuple[Any, Pass]:
+    def forward(params: Params, x: Inputs) -> tuple[PyTree, Pass]:
         outputs, calls, after = game.adapter.train(params, collections, x, key, mask, script)
         count = None
         if is_bare:

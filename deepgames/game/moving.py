@@ -1,6 +1,7 @@
 """The second half of a round: a game's chain of links, run for all layers at once or in turn."""
 
 from collections.abc import Callable, Sequence
+from typing import TypeAlias
 
 import optax
 from jax import Array
@@ -17,7 +18,7 @@ from deepgames.units.referee import Sets, referee
 from deepgames.units.seating import Players, seat
 from deepgames.units.trees import Updates
 
-Links = optax.GradientTransformationExtraArgs
+Links: TypeAlias = optax.GradientTransformationExtraArgs
 Turns = dict[str, tuple[GameState, Observation]]  # on which each layer moves
 
 

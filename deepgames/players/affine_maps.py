@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 from jax import Array
+from jaxtyping import PyTree
 
 from deepgames._xla.batching import one_at_a_time
 from deepgames._xla.products import inner, times
@@ -15,6 +16,7 @@ from deepgames.units.linear_maps import total_linear_regret
 from deepgames.units.player import Player, vector_player
 from deepgames.units.sets import ActionSet, L2Ball, norm
 from deepgames.units.sums import Sum
+from deepgames.units.trees import OptState
 
 _svd = one_at_a_time(lambda matrix: tuple(jnp.linalg.svd(matrix)))
 _solve = one_at_a_time(lambda matrix, b: jnp.linalg.solve(matrix, b))
@@ -33,7 +35,7 @@ class _Maps:
         matrix, shift = self.parts(flat)
         (left, values, right), length = _svd(matrix), norm(shift)
 
-        def halve(_: Any, ends: Any) -> Any:  # for the share of the budget that goes to A
+        def halve(_: Array, ends: PyTree) -> PyTree:  # for A's share of the budget
             share = (ends[0] + ends[1]) / 2
             wants_more = jnp.sum(jax.nn.relu(values - share)) > jax.nn.relu(length - 1 + share)
             return jnp.where(wants_more, share, ends[0]), jnp.where(wants_more, ends[1], share)
@@ -54,7 +56,7 @@ class _Maps:
 
 class MapsState(NamedTuple):
     map: Array
-    learner: Any
+    learner: OptState
     moment: Sum  # Σ g wᵀ
     gradients: Sum
     drift: Sum  # what the plays lost by being fixed points only nearly

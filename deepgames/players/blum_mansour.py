@@ -5,15 +5,17 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 from jax import Array
+from jaxtyping import PyTree
 
 from deepgames._xla.products import inner, times
 from deepgames.players.corners import corner_losses, mixture_of, point_of
 from deepgames.units.player import Player, vector_player
 from deepgames.units.sums import Sum
+from deepgames.units.trees import OptState
 
 
 class SwapState(NamedTuple):
-    learners: Any  # one for each corner
+    learners: OptState  # one for each corner
     advice: Array  # row i is learner i's mixture
     mixture: Array
     swaps: Sum  # entry (i, j) is Σ p_i (loss_i - loss_j)
@@ -30,10 +32,10 @@ def _stationary(chain: Array, guess: Array) -> Array:
     def normalised(values: Array) -> Array:
         return values / jnp.sum(values, axis=-1, keepdims=True)
 
-    def creep(carry: Any) -> Any:
+    def creep(carry: PyTree[Array]) -> PyTree[Array]:
         return normalised(times(carry[0], lazy)), carry[1] + 1
 
-    def leap(carry: Any) -> Any:
+    def leap(carry: PyTree[Array]) -> PyTree[Array]:
         power = normalised(times(carry[2], carry[2]))
         return normalised(times(carry[0], power)), carry[1] + 1, power
 

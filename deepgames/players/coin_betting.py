@@ -1,6 +1,6 @@
 """Coin betting: a player with no learning rate."""
 
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import jax.numpy as jnp
 import optax.contrib
@@ -9,11 +9,12 @@ from jax import Array
 from deepgames._xla.products import inner
 from deepgames.units.player import Player, vector_player
 from deepgames.units.sets import ActionSet, is_outside, norm
+from deepgames.units.trees import OptState
 
 
 class CoinState(NamedTuple):
     bet: Array  # which may lie outside the set
-    bettor: Any
+    bettor: OptState
 
 
 def coin_betting(within: ActionSet | None = None) -> Player:

@@ -7,6 +7,7 @@ import jax
 import jax.numpy as jnp
 import optax
 from jax import Array
+from jaxtyping import PyTree
 
 from deepgames.players.ogd import projected_step
 from deepgames.units.checks import require_positive
@@ -64,7 +65,7 @@ def clip(max_norm: float) -> optax.GradientTransformation:
 
 class AverageState(NamedTuple):
     rounds: Array
-    plays: Any  # a Sum for each leaf
+    plays: PyTree[Sum]
 
 
 def average() -> Player:

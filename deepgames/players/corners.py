@@ -10,6 +10,7 @@ from jax import Array
 from deepgames._xla.products import column_sums, inner
 from deepgames.units.player import Player, vector_player
 from deepgames.units.sets import ActionSet, L1Ball, Simplex, bring_inside
+from deepgames.units.trees import OptState
 
 # A number for each corner: (plus, minus) on the L1 ball, one vector on the simplex. Keeping the
 # halves apart spares a concatenation in every round.
@@ -19,10 +20,10 @@ ByCorner = tuple[Array, ...]
 class CornerRule(NamedTuple):
     """A learner over corners, whatever set they belong to."""
 
-    start: Callable[[ByCorner], Any]  # first mixture -> state
-    learn: Callable[[Any, ByCorner, Array], Any]  # state, corners' losses, own loss -> state
-    masses: Callable[[Any], ByCorner]  # the next mixture, unnormalised; all 0 keeps the move
-    bound: Callable[[Any], Array] | None
+    start: Callable[[ByCorner], OptState]  # first mixture -> state
+    learn: Callable[[OptState, ByCorner, Array], OptState]  # given corners' losses, and its own
+    masses: Callable[[OptState], ByCorner]  # the next mixture, unnormalised; all 0 keeps it
+    bound: Callable[[OptState], Array] | None
 
 
 def total(values: ByCorner) -> Array:
@@ -56,7 +57,7 @@ def mixture_of(within: ActionSet, w: Array) -> ByCorner:
 
 
 def corner_player(rule: CornerRule, within: ActionSet, **facts: Any) -> Player:
-    def move(g: Array, state: Any, w: Array) -> tuple[Array, Any]:
+    def move(g: Array, state: OptState, w: Array) -> tuple[Array, OptState]:
         state = rule.learn(state, corner_losses(within, g), inner(g, w))
         masses = rule.masses(state)
         mass = total(masses)

@@ -29,7 +29,7 @@ class Full(NamedTuple):
         inverse = jnp.eye(d, dtype=epsilon.dtype) / epsilon
         return Full(jnp.zeros_like(inverse), inverse, jnp.sqrt(inverse) if projects else None)
 
-    def learn(self, rows: Array, kept: Any, epsilon: Any) -> "Full":
+    def learn(self, rows: Array, kept: float, epsilon: float) -> "Full":
         """Shrink the sum to the share `kept`, and add the rows' outer products."""
         moment = kept * self.moment + times(rows.T, rows)
         # Rounding in the moment must never outweigh ε, or the matrix is not positive definite.
@@ -60,7 +60,7 @@ class LowRank(NamedTuple):
         rows = jnp.zeros((rank, d), epsilon.dtype)
         return LowRank(rows, rows[:, 0], rows[0, 0], epsilon)
 
-    def learn(self, rows: Array, kept: Any, epsilon: Any) -> "LowRank":
+    def learn(self, rows: Array, kept: float, epsilon: float) -> "LowRank":
         (rank, d), trace = self.rows.shape, kept * self.trace + jnp.sum(rows * rows)
         both = jnp.concatenate([kept**0.5 * self.rows, rows])
         largest = times(eigh(times(both, both.T))[1][:, -rank:].T, both)

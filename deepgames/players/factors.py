@@ -5,12 +5,13 @@ lower triangular with ones on its diagonal. It is padded to a multiple of 8 and 
 rows and 8 columns. Tiles that are all zero are left out, and the rest are kept in reading order.
 """
 
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
+from jax.typing import DTypeLike
 from jaxtyping import Float
 
 from deepgames._xla.nprop_kernel import with_kernel
@@ -39,7 +40,7 @@ def _grid(by_tile: Array, size: int) -> Array:
     return jnp.concatenate([zero, by_tile])[kept * kept.cumsum().reshape(kept.shape)]
 
 
-def scaled_identity(d: int, scale: Any, dtype: Any) -> Factors:
+def scaled_identity(d: int, scale: float | Array, dtype: DTypeLike) -> Factors:
     """For A = scale I."""
     size = _padded(d)
     band, across = (jnp.asarray(index)[:, None, None] for index in np.nonzero(_kept(size)))

@@ -5,11 +5,12 @@ Every loop is a `while_loop`, so a round in which no unit left its set costs nex
 """
 
 from collections.abc import Callable
-from typing import Any
 
 import jax
 import jax.numpy as jnp
 from jax import Array
+from jax.typing import DTypeLike
+from jaxtyping import PyTree
 
 from deepgames._xla.batching import only_if
 from deepgames._xla.products import inner
@@ -21,12 +22,12 @@ Product = Callable[[Array], Array]
 def _solve(product: Product, b: Array, wanted: Array, tolerance: float) -> Array:
     """Conjugate gradients. `wanted` idles the units that `vmap` drags through an outer loop."""
 
-    def unsolved(carry: Any) -> Array:
+    def unsolved(carry: PyTree[Array]) -> Array:
         _, residual, _, turn = carry
         is_large = inner(residual, residual) > tolerance**2 * inner(b, b)
         return wanted & is_large & (turn < 4 * b.size + 20)
 
-    def improve(carry: Any) -> Any:
+    def improve(carry: PyTree[Array]) -> PyTree[Array]:
         x, residual, direction, turn = carry
         pushed, square = product(direction), inner(residual, residual)
         length = square / inner(direction, pushed)
@@ -42,7 +43,7 @@ def _onto_ball(ball: L2Ball, w: Array, outside: Array, inverse: Product) -> Arra
     eps = float(jnp.finfo(w.dtype).eps)
 
     # The test is carried, not repeated: compiled twice, it could round to two different answers.
-    def improve(carry: Any) -> Any:
+    def improve(carry: PyTree[Array]) -> PyTree[Array]:
         v, multiplier, turn, wanted = carry
         drift = _solve(lambda u: u + multiplier * inverse(u), inverse(v), wanted, eps**0.5)
         change = (ball.gauge(v) - 1) * inner(v, v) / inner(v, drift)
@@ -56,10 +57,10 @@ def _onto_ball(ball: L2Ball, w: Array, outside: Array, inverse: Product) -> Arra
     return ball.project(jax.lax.while_loop(lambda carry: carry[-1], improve, first)[0])
 
 
-def _line_search(slope: Callable[[Array], Array], wanted: Array, dtype: Any) -> Array:
+def _line_search(slope: Callable[[Array], Array], wanted: Array, dtype: DTypeLike) -> Array:
     """The minimiser on [0, 1] of a convex function, by bisection on its slope."""
 
-    def halve(carry: Any) -> Any:
+    def halve(carry: PyTree[Array]) -> PyTree[Array]:
         low, high, turn = carry
         middle = (low + high) / 2
         rising = slope(middle) > 0
@@ -90,10 +91,10 @@ def _onto_any_set(
         beyond, bend = jax.linearize(excess, x)
         return bend(beyond), bend
 
-    def unsolved(carry: Any) -> Array:
+    def unsolved(carry: PyTree[Array]) -> Array:
         return (carry[-2] > tolerance) & (carry[-1] < 200)
 
-    def improve(carry: Any) -> Any:
+    def improve(carry: PyTree[Array]) -> PyTree[Array]:
         (y, shift, sigma, _, _, turn), wanted = carry, unsolved(carry)
         x = w + root(y) + shift
         beyond, bend = normal_at(x)

@@ -1,11 +1,12 @@
 """NProp with one curvature matrix for a layer, and a scale for each of its units."""
 
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
 import optax
 from jax import Array
+from jax.typing import DTypeLike
 
 from deepgames._xla.batching import only_if
 from deepgames._xla.products import inner, times
@@ -33,7 +34,7 @@ class SharedLayer(NamedTuple):
     squares: Array  # Σ ‖g‖² of each unit
 
 
-def _signs(rounds: Any, shape: tuple[int, ...], dtype: Any) -> Array:
+def _signs(rounds: int | Array, shape: tuple[int, ...], dtype: DTypeLike) -> Array:
     return jax.random.rademacher(jax.random.key(rounds), shape, dtype)
 
 
@@ -124,7 +125,7 @@ def nprop_shared(
         signs = own.signs[turn] * awake[:, None]  # which spares a pass over g to zero the sleepers
         pending = own.pending.at[turn].set(times(g, signs) / signs.size**0.5)
 
-        def refreshed(old: Any) -> Any:
+        def refreshed(old: tuple[Full | LowRank, Array]) -> tuple[Full | LowRank, Array]:
             curvature = old[0].learn(pending.mT.reshape(-1, d), discount**refresh, epsilon)
             return curvature, _signs(rounds + 1, own.signs.shape, g.dtype)
 

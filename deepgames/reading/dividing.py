@@ -1,7 +1,7 @@
 """Naming the layers that were read, and dividing the rest by the names of their leaves."""
 
 import dataclasses
-from collections.abc import Collection, Mapping
+from collections.abc import Collection
 from typing import get_args
 
 import jax
@@ -119,7 +119,7 @@ def divide(
     """A bias that is among the layers `named` stays a layer of its own, as it is by its name."""
     axes, joins = split_overrides(layout)
     entries = _read_entries(trace, params, {*named, *axes} - {EVERY_OTHER_LAYER})
-    chosen: Mapping[str, object] = by_layer(axes, entries, "layout")
+    chosen = by_layer(axes, entries, "layout")
     for name, entry in entries.items():
         if chosen[name] is not None:
             changed = with_unit_axes(entry, chosen[name])

@@ -3,7 +3,7 @@
 import difflib
 import traceback
 from collections.abc import Mapping
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -49,7 +49,7 @@ class Seen(NamedTuple):
 
 
 def told_awake(
-    awake: Awake | None, seen: Seen | None, layout: Layout | None, layers: Mapping[str, Any]
+    awake: Awake | None, seen: Seen | None, layout: Layout | None, layers: Roster
 ) -> Awake | None:
     """The flags that a link was given for its own `layers`, as `awake` or in what was `seen`."""
     if not hasattr(layout, "division"):
@@ -78,7 +78,7 @@ def is_accumulating() -> bool:
     return optax.MultiSteps.update.__code__ in callers
 
 
-def refuse_misspelt_awake(extra: Mapping[str, Any]) -> None:
+def refuse_misspelt_awake(extra: Mapping[str, object]) -> None:
     """optax chains swallow unknown keywords, so a slip would silently change the alarm."""
     if near := difflib.get_close_matches("awake", extra, cutoff=0.75):
         raise ValueError(f"update got the keyword {near[0]!r}. Did you mean 'awake'?")

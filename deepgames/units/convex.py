@@ -13,7 +13,7 @@ def known_convex(function: Function, least: float = 0.0) -> Function:
     return function
 
 
-def is_known_convex(function: Any) -> bool:
+def is_known_convex(function: object) -> bool:
     """None, which stands for no penalty, is."""
     return function is None or getattr(function, "vouched", (None,))[0] == id(function)
 

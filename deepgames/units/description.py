@@ -165,7 +165,7 @@ serialization.register_serialization_state(
 )
 
 
-def _is_described(node: Any) -> bool:
+def _is_described(node: object) -> bool:
     return isinstance(node, DescribedState)
 
 

@@ -1,7 +1,6 @@
 """Refusing optax rules that would do something other than their user meant, by what they do."""
 
 import collections
-from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -32,7 +31,7 @@ _REARRANGING = frozenset(
 def _first_round(rule: Rule, like: Params, with_loss: bool = False) -> core.ClosedJaxpr | None:
     """The traced program whose results are a first update, or None if the rule fails on `like`."""
 
-    def loss(params: Params, key: Any = None, obj_fn: Any = None) -> Array:
+    def loss(params: Params, key: object = None, obj_fn: object = None) -> Array:
         # A line search insists that its value function names every other keyword.
         return optax.tree.vdot(params, params)
 

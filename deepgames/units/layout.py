@@ -286,7 +286,7 @@ def layer_names(params: Params) -> list[tuple[str, str]]:
     return names
 
 
-def with_unit_axes(entry: LayerEntry, chosen: Any) -> LayerEntry:
+def with_unit_axes(entry: LayerEntry, chosen: Sequence[int] | int) -> LayerEntry:
     """The layer with its units counted along the `chosen` axes of its kernel."""
     (kernel, *biases), listed, name = entry.leaves, np.atleast_1d(chosen).tolist(), entry.name
     rank = len(kernel.shape)
@@ -309,7 +309,9 @@ def with_unit_axes(entry: LayerEntry, chosen: Any) -> LayerEntry:
     return dataclasses.replace(entry, leaves=tuple(leaves))
 
 
-def entry_by_names(name: str, leaves: Mapping[str, Leaf], chosen: Any) -> LayerEntry:
+def entry_by_names(
+    name: str, leaves: Mapping[str, Leaf], chosen: Sequence[int] | int | None
+) -> LayerEntry:
     """Unless they are `chosen`, units are the kernel's trailing axes that match the bias."""
     entry = LayerEntry(name, tuple(leaves[r] for r in ("kernel", "leaf", "bias") if r in leaves))
     if chosen is None:
@@ -412,6 +414,6 @@ def roster(params: Params, *, layout: Layout | None = None) -> Roster:
     return Roster(joined(entries, joins), structure)
 
 
-def layout_of(state: Any, layout: Layout | None) -> Layout | None:
+def layout_of(state: object, layout: Layout | None) -> Layout | None:
     """`layout` if it is given, and otherwise a game's own, if `state` is a game's."""
     return getattr(state, "division", None) if layout is None else layout

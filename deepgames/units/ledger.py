@@ -317,7 +317,7 @@ def track_regret(
     return optax.GradientTransformationExtraArgs(init, update)
 
 
-def _is_boxed(node: Any) -> bool:
+def _is_boxed(node: object) -> bool:
     return hasattr(node, "get_value")
 
 

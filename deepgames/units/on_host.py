@@ -1,6 +1,6 @@
 """A layer's matrix of weights in NumPy, for code that must not compile anything for each layer."""
 
-from typing import Any
+from collections.abc import Sequence
 
 import jax
 import numpy as np
@@ -20,7 +20,9 @@ def matrix_of(layer: LayerEntry, tree: Params) -> np.ndarray:
     )
 
 
-def with_units(layer: LayerEntry, tree: Params, units: Any, columns: Any) -> Params:
+def with_units(
+    layer: LayerEntry, tree: Params, units: Sequence[int] | np.ndarray, columns: np.ndarray
+) -> Params:
     """`tree`, with `columns` for the weights of some of the layer's `units`."""
     (values, structure), matrix = jax.tree.flatten(tree), matrix_of(layer, tree)
     matrix[:, units] = columns

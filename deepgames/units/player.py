@@ -53,7 +53,11 @@ class Player(optax.GradientTransformationExtraArgs):
     description: Description | None = None  # None in a copy made by `_replace`
 
     @staticmethod
-    def of(init: Any, update: Any, description: Description) -> "Player":
+    def of(
+        init: optax.TransformInitFn,
+        update: optax.TransformUpdateExtraArgsFn,
+        description: Description,
+    ) -> "Player":
         player = Player(init, update)
         player.description = description
         return player
@@ -207,7 +211,7 @@ def with_keywords(description: Description, rule: Rule) -> Description:
     return dataclasses.replace(description, needs=needs, takes=description.takes | set(named))
 
 
-def require_transformation(player: Any) -> None:
+def require_transformation(player: object) -> None:
     if not (hasattr(player, "init") and hasattr(player, "update")):
         raise ValueError(
             f"A player is an optax transformation such as optax.sgd(0.1), but got {player!r}."

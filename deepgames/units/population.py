@@ -10,6 +10,8 @@ import jax.numpy as jnp
 import numpy as np
 import optax
 from jax import Array
+from jax.typing import ArrayLike
+from jaxtyping import PyTree
 
 from deepgames._xla.batching import map_layers
 from deepgames._xla.in_place import move_if_awake, move_units
@@ -48,7 +50,7 @@ class PopulationState(NamedTuple):
         return unstacked(self.layers)
 
 
-def unit_axes(stacked_state: OptState) -> Any:
+def unit_axes(stacked_state: OptState) -> PyTree[int]:
     """Scalars and vectors stack on the last axis, where they run fastest; matrices on the first."""
     return jax.tree.map(lambda leaf: leaf.ndim - 1 if leaf.ndim <= 2 else 0, stacked_state)
 
@@ -69,7 +71,7 @@ def _widened(matrix: Matrix) -> Matrix:
 
 
 def _first_state(player: Rule, weights: Array, layer: Array, unit: Array | int) -> OptState:
-    def personalise(leaf: Any) -> Array:
+    def personalise(leaf: ArrayLike) -> Array:
         leaf = jnp.asarray(leaf)
         if _is_one_key(leaf):
             return jax.random.fold_in(jax.random.fold_in(leaf, layer), unit)
@@ -106,7 +108,9 @@ def _move_units(
     if "key" in own:
         own["key"] = jax.random.split(own["key"], len(awake))
 
-    def move(g: Array, old: OptState, w: Array | None, is_awake: Array, own: Any) -> Any:
+    def move(
+        g: Array, old: OptState, w: Array | None, is_awake: Array, own: dict[str, Array]
+    ) -> tuple[list[Array], OptState]:
         return move_if_awake(lambda s: player.update(g, s, w, **(extra | own)), old, is_awake, cuts)
 
     # `optax.tree.set` puts one number in place of every unit's.

@@ -1,15 +1,15 @@
 """Weights that a player keeps in its state, to stand in for those that it plays."""
 
 from collections.abc import Callable
-from typing import Any
 
 import jax
 import optax.contrib
+from jax import Array
 
 from deepgames.units.layout import Layout, layout_of, roster
 from deepgames.units.population import PopulationState
 from deepgames.units.seating import as_subtree
-from deepgames.units.trees import Params, Tracked, find_states
+from deepgames.units.trees import OptState, Params, Tracked, find_states
 
 
 def read_weights(
@@ -17,8 +17,8 @@ def read_weights(
     params: Params,
     layout: Layout | None,
     kind: type,
-    read: Callable[[Any, Params], Params],
-    sees_a_tree: Callable[[Any], bool],
+    read: Callable[[OptState, Params], Params],
+    sees_a_tree: Callable[[OptState], bool],
 ) -> Params:
     """`params`, with `read(kept, weights)` for the weights of each player that keeps a `kind`.
 
@@ -49,8 +49,8 @@ def has_evaluation_weights(state: Tracked) -> bool:
 def evaluation_weights(state: Tracked, params: Params, layout: Layout | None) -> Params:
     """The weights to judge a network by. Schedule-free optimisers train at others than these."""
 
-    def read(kept: Any, weights: Params) -> Params:
-        def of_leaf(w: Any, z: Any) -> Any:
+    def read(kept: optax.contrib.ScheduleFreeState, weights: Params) -> Params:
+        def of_leaf(w: Array, z: Array) -> Array:
             if isinstance(z, optax.MaskedNode):
                 return w
             return optax.contrib.schedule_free_eval_params(kept._replace(z=z), w).astype(w.dtype)
