@@ -2,10 +2,10 @@
 
 import warnings
 from collections.abc import Iterable, Mapping, Sequence
-from typing import Any, NamedTuple, Self
 
 import jax
 import numpy as np
+from flax import struct
 from jax import Array
 
 from deepgames.units.layout import Matrix
@@ -13,16 +13,7 @@ from deepgames.units.layout import Matrix
 PROVED, IF_CONVEX, LOWER_ONLY = "proved", "if convex", "lower end only"
 
 
-class _Figures(NamedTuple):
-    units: Array
-    lower: Array
-    upper: Array
-    closed: Array
-    weights: Matrix
-
-
-@jax.tree_util.register_pytree_node_class
-class Bracket(_Figures):
+class Bracket(struct.PyTreeNode):
     """For each of `units`, the true figure is from `lower` to `upper`.
 
     `weights` attain the lower end, a column a unit. `closed` says that the ends agree to the
@@ -33,44 +24,30 @@ class Bracket(_Figures):
     says what, and `upper` is infinite.
     """
 
-    # These are no fields, since released programs unpack five.
-    holds: str = IF_CONVEX
-    reason: str | None = None
-
-    def labelled(self, holds: str, reason: str | None = None) -> Self:
-        own = type(self)(*self)
-        own.holds, own.reason = holds, reason
-        return own
-
-    def _replace(self, **changes: Any) -> Self:  # type: ignore[misc]
-        return super()._replace(**changes).labelled(self.holds, self.reason)
-
-    def __repr__(self) -> str:
-        reason = f", reason={self.reason!r}" if self.reason else ""
-        return f"{super().__repr__()[:-1]}, holds={self.holds!r}{reason})"
-
-    def tree_flatten(self) -> tuple[tuple[Any, ...], tuple[str, str | None]]:
-        return tuple(self), (self.holds, self.reason)
-
-    @classmethod
-    def tree_unflatten(cls, label: tuple[str, str | None], figures: Iterable[Any]) -> Self:
-        return cls(*figures).labelled(*label)
+    units: Array
+    lower: Array
+    upper: Array
+    closed: Array
+    weights: Matrix
+    holds: str = struct.field(pytree_node=False, default=IF_CONVEX)
+    reason: str | None = struct.field(pytree_node=False, default=None)
 
 
 def weakest(brackets: Iterable[Bracket]) -> tuple[str, str | None]:
     """The label that all of `brackets` can share, with its reason."""
-    labels = [(PROVED, None), *((own.holds, own.reason) for own in brackets)]
+    labels = [(PROVED, None), *((bracket.holds, bracket.reason) for bracket in brackets)]
     return max(labels, key=lambda label: (PROVED, IF_CONVEX, LOWER_ONLY).index(label[0]))
 
 
 def joined(brackets: Sequence[Bracket]) -> Bracket:
     """Those of different units of one layer as one, in NumPy."""
-    figures: Any = (np.concatenate(each, axis=-1) for each in zip(*brackets, strict=True))
-    found = Bracket(*figures).labelled(*weakest(brackets))
-    if found.holds != LOWER_ONLY:
+    holds, reason = weakest(brackets)
+    alike = [bracket.replace(holds=holds, reason=reason) for bracket in brackets]
+    found = jax.tree.map(lambda *parts: np.concatenate(parts, axis=-1), *alike)
+    if holds != LOWER_ONLY:
         return found
     upper = np.where(np.isnan(found.upper), found.upper, np.inf)
-    return found._replace(upper=upper, closed=np.zeros_like(found.closed))
+    return found.replace(upper=upper, closed=np.zeros_like(found.closed))
 
 
 def warn_if_not_convex(brackets: Mapping[str, Bracket]) -> None:

@@ -165,7 +165,7 @@ class Responses:
             rules = self.sets[name], self.penalties[name]
             found = solve_streamed(self.products, self.cases, name, units, *rules, room, goal)
         found = jax.device_get(found)
-        return found._replace(
+        return found.replace(
             lower=np.where(is_out, np.nan, np.maximum(found.lower, 0)),
             upper=np.where(is_out, np.nan, found.upper),
             closed=found.closed & ~is_out,

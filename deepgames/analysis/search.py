@@ -253,12 +253,12 @@ def as_bracket(
     units: Any, ends: tuple[Array, ...], error: Error, penalty: Penalty | None, doubt: str | None
 ) -> Bracket:
     """Label what a search found. `doubt` is what a probe saw against convexity, if anything."""
-    *figures, has_crossed = ends
-    found = Bracket(units, *figures)
+    lower, upper, closed, weights, has_crossed = ends
+    found = Bracket(units, lower, upper, closed, weights)
     if is_known_convex(error) and is_known_convex(penalty):
-        return found.labelled(PROVED)
+        return found.replace(holds=PROVED)
     if not (doubt or has_crossed):
-        return found.labelled(IF_CONVEX)
+        return found.replace(holds=IF_CONVEX)
     unknown = np.full(found.lower.shape, np.inf, found.lower.dtype)
     upper, closed = jax.device_put((unknown, unknown < 0))
-    return found._replace(upper=upper, closed=closed).labelled(LOWER_ONLY, doubt or CROSSED)
+    return found.replace(upper=upper, closed=closed, holds=LOWER_ONLY, reason=doubt or CROSSED)

@@ -56,5 +56,4 @@ def test_only_a_built_in_error_gives_a_proof():
         proved, assumed = gap(dg.errors.squared, 1.0), gap(wrapped, 1.0)
     assert (proved.holds, assumed.holds, assumed.reason) == ("proved", "if convex", None)
     assert proved.lower[0] <= 1 <= proved.upper[0] and assumed.lower[0] <= 2 <= assumed.upper[0]
-    units, lower, upper, closed, weights = moved = jax.device_get(proved)  # as released
-    assert moved.holds == moved._replace(lower=upper).holds == "proved"
+    assert jax.device_get(proved).holds == "proved"
