@@ -1,7 +1,6 @@
 """How the gates of a model behave on some data, in evaluation mode."""
 
 import itertools
-import math
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, TypeVar
 
@@ -14,17 +13,21 @@ from jax import Array
 from deepgames._xla.compiling import is_brief, quick_jit
 from deepgames.network.passes import run_pass
 from deepgames.reading.observing import with_shares
+from deepgames.reading.watching import SwitchWatcher
 from deepgames.units.checks import require_count
-from deepgames.units.layout import Layout, roster
+from deepgames.units.layout import Layout
 from deepgames.units.trees import Apply, Inputs, Outputs, Params, batch_size
 
-Case = TypeVar("Case")  # a model's variables, or a pair of them
+Weights = TypeVar("Weights")  # a model's variables, or a pair of them
 
 
 def _mean_by_unit(
-    shares: Callable[[Case, Inputs], dict[str, Array]], cases: list[Case], x: Inputs, chunk: int
+    shares: Callable[[Weights, Inputs], dict[str, Array]],
+    versions: list[Weights],
+    x: Inputs,
+    chunk: int,
 ) -> dict[str, np.ndarray]:
-    """The mean over all of `x` of each unit's `shares`, as {layer: [cases, units]}."""
+    """The mean over all of `x` of each unit's `shares`, as {layer: [versions, units]}."""
     require_count("chunk", chunk)
     x = jax.tree.map(np.asarray, x, is_leaf=lambda node: isinstance(node, list))
     examples, compiled = batch_size(x), quick_jit(shares, brief=is_brief(x))
@@ -32,14 +35,22 @@ def _mean_by_unit(
         raise ValueError("Gates can be watched only on at least one example.")
     parts = [jax.tree.map(lambda v, i=i: v[i : i + chunk], x) for i in range(0, examples, chunk)]
 
-    def means(case: Case) -> dict[str, np.ndarray]:
-        found, sizes = (
-            jax.device_get([compiled(case, p) for p in parts]),
-            list(map(batch_size, parts)),
-        )
+    def means(weights: Weights) -> dict[str, np.ndarray]:
+        found = jax.device_get([compiled(weights, part) for part in parts])
+        sizes = [batch_size(part) for part in parts]
         return jax.tree.map(lambda *each: np.average(each, axis=0, weights=sizes), *found)
 
-    return jax.tree.map(lambda *rows: np.stack(rows), *map(means, cases))
+    return jax.tree.map(lambda *rows: np.stack(rows), *map(means, versions))
+
+
+def _in_evaluation(
+    model: nn.Module, variables: Mapping[str, Any], kwargs: Mapping[str, Any] | None, measure: str
+) -> Apply:
+    def apply(params: Params, x: Inputs) -> Outputs:
+        changed = {**variables, "params": params}
+        return run_pass(model, changed, x, kwargs=kwargs, per_example=measure).outputs
+
+    return apply
 
 
 def shares_on(
@@ -80,11 +91,7 @@ def wake_shares(
     >>> dg.wake_shares(model, variables, jnp.array([[-1.0], [2.0]]))["layers_0"].tolist()
     [0.5]
     """
-
-    def apply(params: Params, x: Inputs) -> Outputs:
-        own = {**variables, "params": params}
-        return run_pass(model, own, x, kwargs=kwargs, per_example="wake shares").outputs
-
+    apply = _in_evaluation(model, variables, kwargs, "wake shares")
     return shares_on(apply, variables["params"], x, layout, chunk)
 
 
@@ -103,7 +110,7 @@ def gate_switches(
     its layer.
 
     Args:
-        model: A Linen module with at least one `dg.Layer`. It is run in evaluation mode.
+        model: A Linen module. It is run in evaluation mode.
         checkpoints: Two or more sets of the model's variables, in order.
         x: An array of inputs, with examples on the first axis.
         kwargs: Keyword arguments for the model.
@@ -111,7 +118,7 @@ def gate_switches(
         chunk: The largest number of examples in one pass through the model.
 
     Returns:
-        {layer: shares of shape [len(checkpoints) - 1, units]}.
+        {layer: shares of shape [len(checkpoints) - 1, units]}. One that cannot be read is NaN.
 
     >>> import deepgames as dg
     >>> model = nn.Sequential([dg.Layer(nn.Dense(1, use_bias=False), [dg.gates.relu()])])
@@ -122,21 +129,13 @@ def gate_switches(
     if len(checkpoints) < 2:
         raise ValueError("Give at least two checkpoints to compare.")
 
-    layers = roster(checkpoints[0]["params"], layout=layout)
+    def against_the_other(variables: Mapping[str, Any], x: Inputs) -> dict[str, Array]:
+        apply = _in_evaluation(model, variables, kwargs, "switches")
+        return with_shares(apply, variables["params"], x, layout, SwitchWatcher)[1]
 
     def switches(pair: tuple[Mapping[str, Any], ...], x: Inputs) -> dict[str, Array]:
-        old, new = (
-            run_pass(model, v, x, kwargs=kwargs, per_example="switches").calls for v in pair
-        )
-        if not new:
-            raise ValueError("Switches can be watched only in the gates of a dg.Layer.")
-        found = {}
-        for name in layers.keys() & new.keys():
-            pairs = zip(old[name], new[name], strict=True)
-            flags = [before.awake != after.awake for before, after in pairs]
-            units, shape = layers[name].units, flags[0].shape
-            if units in [math.prod(shape[axis:]) for axis in range(1, len(shape) + 1)]:
-                found[name] = jnp.concatenate([own.reshape(-1, units) for own in flags]).mean(0)
-        return found
+        both = jax.tree.map(lambda *leaves: jnp.stack(leaves), *pair)
+        shares = jax.vmap(against_the_other, (0, None), axis_name=SwitchWatcher.AXIS)(both, x)
+        return {name: twice[0] for name, twice in shares.items()}
 
     return _mean_by_unit(switches, list(itertools.pairwise(checkpoints)), x, chunk)

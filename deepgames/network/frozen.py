@@ -2,7 +2,7 @@
 
 import functools
 import inspect
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from typing import Any
 
 import flax.linen as nn
@@ -13,14 +13,13 @@ from flax.core import FrozenDict
 from jax import Array
 
 from deepgames.network.affinity import why_not_affine
-from deepgames.network.layer import Cue, Moves
+from deepgames.network.layer import Moves
 from deepgames.network.models import as_model
 from deepgames.network.passes import Pass, Script, run_pass, script_of
 from deepgames.reading.dividing import divide
 from deepgames.reading.holding import Held, HeldLayer
-from deepgames.reading.running import Notes
 from deepgames.reading.trace import Trace
-from deepgames.units.checks import is_traced, unknown
+from deepgames.units.checks import is_traced
 from deepgames.units.layout import Division, roster
 from deepgames.units.trees import Inputs, Outputs, Params, Variables
 
@@ -53,7 +52,7 @@ class Frozen(struct.PyTreeNode):
         frozen = self if params is None else self.replace(params=params)
         if self.anchor is None:
             return frozen_pass(frozen).outputs
-        return Held(_trace(frozen)).outputs(*_then_and_now(frozen), Notes({}, {}, {}))[0]
+        return Held(_trace(frozen), frozen.anchor, (frozen.params, frozen.x)).outputs()
 
     def best_responses(self) -> dict[str, tuple[Moves, ...]]:
         """The tangents at the true network's pre-activations, for the weights in `params`."""
@@ -84,39 +83,22 @@ def _run(frozen: Frozen, script: Script | None = None) -> Pass:
 
 
 def _trace(frozen: Frozen) -> Trace:
+    script = script_of(frozen.moves, spell_out=True)
+
     def forward(params: Params, x: Inputs) -> tuple[Outputs, None]:
-        return _run(frozen.replace(params=params, x=x)).outputs, None
+        return _run(frozen.replace(params=params, x=x), script).outputs, None
 
     return Trace(forward, frozen.params, frozen.x, is_batch=True)
 
 
-def _then_and_now(frozen: Frozen) -> tuple[list[Array], list[Array]]:
-    return jax.tree.leaves(frozen.anchor), jax.tree.leaves((frozen.params, frozen.x))
-
-
-def _held_layer(frozen: Frozen, name: str) -> HeldLayer:
-    trace, entry = _trace(frozen), roster(frozen.params, layout=frozen.division).layer(name)
+def held_layer(frozen: Frozen, name: str) -> HeldLayer:
+    """One layer of a frozen network, whose pre-activations can be seen and changed."""
+    trace, now = _trace(frozen), (frozen.params, frozen.x)
+    entry = roster(frozen.params, layout=divide(trace, frozen.params, None)).layer(name)
     if (leaf := entry.leaves[0].index) in trace.unread:
         raise ValueError(f"Layer {name!r} could not be read, as {trace.unread[leaf]}.")
-    return HeldLayer(trace, trace.layers[leaf], name)
-
-
-def components(frozen: Frozen, layer: str) -> list[tuple[Array, Array]]:
-    """For each call of a layer, its pre-activations and the flags of those that are awake."""
-    if frozen.anchor is not None:
-        return [_held_layer(frozen, layer).components(*_then_and_now(frozen))]
-    if layer not in frozen.moves:
-        raise ValueError(unknown("dg.Layer", layer, frozen.moves))
-    return [(call.preactivations, call.awake) for call in frozen_pass(frozen).calls[layer]]
-
-
-def outputs_with(frozen: Frozen, layer: str, cues: Sequence[Cue]) -> Outputs:
-    """The outputs when each call of a layer takes the `keep` and the `nudge` of one of `cues`."""
-    if frozen.anchor is not None:
-        held = _held_layer(frozen, layer)
-        return held.outputs_with(*_then_and_now(frozen), cues[0].keep, cues[0].nudge)
-    own = [cue._replace(moves=m) for cue, m in zip(cues, frozen.moves[layer], strict=True)]
-    return frozen_pass(frozen, script_of(frozen.moves) | {layer: own}).outputs
+    # Recorded moves leave nothing nonlinear, so such a network can be held at any point.
+    return HeldLayer(trace, frozen.anchor or now, now, trace.layers[leaf], name)
 
 
 def _as_function(model: Any, x: Inputs, kwargs: Mapping[str, Any]) -> tuple[Any, Variables]:

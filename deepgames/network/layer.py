@@ -17,7 +17,7 @@ from deepgames._xla.windows import convolution_by, patches_are_faster
 from deepgames.network.gates.chance import DropConnect, Dropout
 from deepgames.network.gates.monitored import Decision, Monitored
 from deepgames.network.gates.rectifiers import NoisyRectifier
-from deepgames.network.zanni import OWN_GATE, Gate, Move, sound_alarm
+from deepgames.network.zanni import OWN_GATE, Gate, Move
 
 GATE_STREAM = "gates"  # random gates are on exactly when the model is given this stream
 SCRIPT, RECORD = "zanni_script", "zanni_record"  # Linen collections, into and out of a pass
@@ -54,18 +54,15 @@ class Cue(NamedTuple):
     """What one call of a layer is told to do otherwise."""
 
     moves: Moves | None = None  # played in place of the best responses
-    keep: Array | None = None  # the pre-activation becomes keep * z + nudge
-    nudge: Array | None = None
-    spell_out: bool = False  # name the components and show every edge, for path searches
+    nudge: Array | None = None  # added to the pre-activations, to find the slope in them
+    spell_out: bool = False  # name the components and show every edge, for `paths`
     override: Override | None = None
 
 
 class Call(NamedTuple):
     """What happened in one call of a layer."""
 
-    inputs: Array
     preactivations: Array
-    awake: Array  # a flag for each component
     moves: Moves
     decisions: dict[int, Decision]  # by the place of each monitored gate
 
@@ -80,15 +77,14 @@ def _is_plain_convolution(affine: nn.Module | None) -> bool:
 
 
 class Layer(nn.Module):
-    """A Flax affine module with the gates on its units, so that a game knows just who is awake.
+    """A Flax affine module with the gates on its units, so that those gates are players too.
 
     Its `kernel` and `bias` sit directly under the layer's name. Call it with its inputs, and
     optionally with `plus`, values that are added before the gates as in a residual block.
 
     Args:
         affine: a module such as `nn.Dense` or `nn.Conv`. With None, the gates act on values that
-            are no unit's own, such as the network's input. They then count in path sums, but put
-            no unit to sleep.
+            are no unit's own, such as the network's input or a sum of other layers' outputs.
         gates: gates from `dg.gates`, applied in order.
 
     >>> from deepgames import gates
@@ -141,23 +137,15 @@ class Layer(nn.Module):
         z, seen = self._preactivations(x, move_of, cue.spell_out)
         if plus is not None and plus.shape != z.shape:
             raise ValueError(f"cannot add values of shape {plus.shape} to its own, {z.shape}.")
-        z = z if plus is None else z + plus
-        z = z if cue.keep is None else z * cue.keep
-        z = z if cue.nudge is None else z + cue.nudge
-        out = z
         if cue.spell_out and self.affine is not None:
-            out = checkpoint_name(z, f"{call}:{'/'.join(self.path)}")
-        on_units = {i: g for i, g in enumerate(self.gates) if not isinstance(g, DropConnect)}
-        for index, gate in on_units.items():
-            if (move := move_of(index, out)) is not None:
+            z = checkpoint_name(z, f"{call}:{'/'.join(self.path)}")
+        z = z if plus is None else z + plus
+        out = z = z if cue.nudge is None else z + cue.nudge
+        for index, gate in enumerate(self.gates):
+            if not isinstance(gate, DropConnect) and (move := move_of(index, out)) is not None:
                 out = gate.play_best(move, out) if cue.moves is None else gate.play(move, out)
         if self.is_mutable_collection(RECORD) and not self.is_initializing():
-            awake = sound_alarm(list(on_units.values()), [moves[i] for i in on_units], z)
-            self.sow(
-                RECORD,
-                "calls",
-                Call(x, z, awake, tuple(moves[i] for i in sorted(moves)), decisions),
-            )
+            self.sow(RECORD, "calls", Call(z, tuple(moves[i] for i in sorted(moves)), decisions))
         return out
 
     @nn.nowrap
@@ -218,7 +206,10 @@ class Layer(nn.Module):
                 weights = move.slope * kernel
                 return jnp.einsum("b...i,biu->b...u", inputs, weights, precision=affine.precision)
             slope = jnp.expand_dims(move.slope, range(1, inputs.ndim - 1))
-            return jnp.sum(self.gates[on_edges[0]].weigh(slope, inputs[..., None]) * kernel, -2)
+            # The `where` blocks a path in a count. It is not marked as a gate, as `weigh` would do,
+            # since a dropped edge puts no unit to sleep.
+            carried = slope * jnp.where(slope != 0, inputs[..., None], 0)
+            return jnp.einsum("...iu,iu->...u", carried, kernel, precision=affine.precision)
 
         hooks: dict[str, Any] = {}
         if is_dense and on_edges:

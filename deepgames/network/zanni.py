@@ -5,10 +5,8 @@ nonlinearity, by default the tangent at the value that it receives.
 """
 
 import dataclasses
-from collections.abc import Sequence
 from typing import ClassVar, NamedTuple
 
-import jax
 import jax.numpy as jnp
 from jax import Array
 from jax.ad_checkpoint import checkpoint_name
@@ -97,21 +95,3 @@ class Gate:
     def play_best(self, move: Move, z: Array) -> Array:
         """Apply the `move` that `respond` gave for `z`. A subclass may do so with less rounding."""
         return self.play(move, z)
-
-
-def sound_alarm(gates: Sequence[Gate], moves: Sequence[Move | None], z: Array) -> Array:
-    """Flag the entries of `z` that are awake, which are those that pass every gate.
-
-    With each slope replaced by 0 if shut and 1 if open, they are the entries with a positive
-    gradient.
-    """
-
-    def through(signal: Array) -> Array:
-        for gate, move in zip(gates, moves, strict=True):
-            if move is not None:
-                passes = move.slope != 0 if gate.shuts else jnp.ones(move.slope.shape, bool)
-                signal = gate.linear(passes.astype(signal.dtype), signal)
-        return signal
-
-    out, pull_back = jax.vjp(through, jnp.zeros(z.shape, jnp.float32))
-    return pull_back(jnp.ones_like(out))[0] > 0

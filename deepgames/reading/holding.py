@@ -12,6 +12,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
+from jax.typing import ArrayLike
 
 from deepgames._xla.jaxprs import bind
 from deepgames.reading import operations as ops
@@ -22,6 +23,9 @@ from deepgames.reading.layers import Layer
 from deepgames.reading.running import Arrays, Notes, Runner
 from deepgames.reading.trace import Trace
 from deepgames.reading.uses import Use
+from deepgames.units.trees import Inputs, Outputs, Params
+
+Point = tuple[Params, Inputs]
 
 
 class Pair(NamedTuple):
@@ -65,9 +69,13 @@ def _along_tangent(node: Node, inputs: list[Pair], results: list[Any]) -> list[A
 
 
 class Held(Runner):
-    def __init__(self, trace: Trace) -> None:
+    """A traced network at the point `now`, with its nonlinearities as they were `then`."""
+
+    def __init__(self, trace: Trace, then: Point, now: Point) -> None:
         super().__init__(trace.graph)
         self.trace = trace
+        leaves = zip(jax.tree.leaves(then), jax.tree.leaves(now), strict=True)
+        self._inputs = [Pair(jax.lax.stop_gradient(old), new) for old, new in leaves]
         uses = [use.node for layer in trace.layers.values() for use in layer.uses]
         self._exact = {node for node in uses if node.name in ops.PRODUCTS | {"mul", "gather"}}
 
@@ -85,10 +93,9 @@ class Held(Runner):
                 now = _along_tangent(node, inputs, then)
         return [Pair(*pair) for pair in zip(then, now, strict=True)]
 
-    def outputs(self, then: Sequence[Any], now: Sequence[Any], notes: Notes) -> tuple[Any, Notes]:
-        pairs = [Pair(jax.lax.stop_gradient(a), b) for a, b in zip(then, now, strict=True)]
-        results, notes = self.run(pairs, notes)
-        return self.trace.results([pair.now for pair in results])[0], notes
+    def outputs(self, probes: dict[str, Array] | None = None) -> Outputs:
+        results, _ = self.run(self._inputs, Notes({}, {}, probes or {}))
+        return self.trace.results([pair.now for pair in results])[0]
 
 
 class HeldLayer(Held):
@@ -97,8 +104,8 @@ class HeldLayer(Held):
     A pre-activation is a unit's weights times its inputs, with its bias.
     """
 
-    def __init__(self, trace: Trace, layer: Layer, name: str) -> None:
-        super().__init__(trace)
+    def __init__(self, trace: Trace, then: Point, now: Point, layer: Layer, name: str) -> None:
+        super().__init__(trace, then, now)
         self.layer, self.uses = layer, {f"{n}": use for n, use in enumerate(layer.uses)}
         self._name = name
         if layer.kind not in ("dense", "convolution") or any(u.result.picks for u in layer.uses):
@@ -122,9 +129,10 @@ class HeldLayer(Held):
     def _owners(self, use: Use) -> np.ndarray:
         """For each entry of a use's results in all turns: example * units + unit, or else -1."""
         view, strides, shape = use.result, self.layer.unit_strides, use.output.shape
-        if (axis := self.trace.origins.example_axis.get(use.output)) is None:
+        count, axis = self.trace.origins.examples, self.trace.origins.example_axis.get(use.output)
+        if axis is None and count > 1:  # a reshape loses the axis of a lone example, harmlessly
             self._refuse("does not keep examples apart along one axis")
-        examples = np.indices(shape, sparse=True)[axis or 0] * self.trace.origins.examples
+        examples = np.indices(shape, sparse=True)[axis or 0] * count
         owners, tables = np.full(self._shape(use), -1), dict(view.turns)
         numbers = np.broadcast_to(examples // shape[axis or 0] * self.layer.units, shape)
         numbers = numbers[view.window] + unit_numbers(view, strides)
@@ -153,7 +161,7 @@ class HeldLayer(Held):
         flat = jnp.full(ends[-1], otherwise, values.dtype).at[self._places].set(values)
         return [p.reshape(s) for p, s in zip(jnp.split(flat, ends[:-1]), shapes, strict=True)]
 
-    def _bias_to_come(self, inputs: Sequence[Any]) -> Array | float:
+    def _bias_to_come(self) -> Array | float:
         """The bias of each component whose product does not hold it already."""
         if self.layer.bias is None:
             return 0.0
@@ -161,7 +169,7 @@ class HeldLayer(Held):
             jnp.full(self._shape(use), use.biased not in (None, use.output))
             for use in self.uses.values()
         ]
-        return self._gathered(flags) * jnp.ravel(inputs[self.layer.bias])
+        return self._gathered(flags) * jnp.ravel(self._inputs[self.layer.bias].now)
 
     def inside(self, scan: Node, key: str) -> bool:
         return scan in self.uses[key.split()[1]].node.scans
@@ -188,22 +196,23 @@ class HeldLayer(Held):
                 )
         return notes._replace(kept=kept)
 
-    def components(self, then: Sequence[Any], now: Sequence[Any]) -> tuple[Array, Array]:
-        """The pre-activations, and a flag for each that has an open path onward."""
-        kept = self.outputs(then, now, Notes({}, {}, {}))[1].kept
-        z, awake = (self._gathered([kept[f"{k} {n}"] for n in self.uses]) for k in ("z", "awake"))
-        return z + self._bias_to_come(now), awake
+    def zeros(self) -> Array:
+        """A zero for each pre-activation."""
+        return jnp.zeros(self._places.shape, self.layer.uses[0].output.dtype)
 
-    def outputs_with(
-        self, then: Sequence[Any], now: Sequence[Any], keep: Array | None, nudge: Array | None
-    ) -> Any:
+    def components(self) -> tuple[Array, Array]:
+        """The pre-activations, and a flag for each that has an open path onward."""
+        kept = self.run(self._inputs, Notes({}, {}, {}))[1].kept
+        z, awake = (self._gathered([kept[f"{k} {n}"] for n in self.uses]) for k in ("z", "awake"))
+        return z + self._bias_to_come(), awake
+
+    def outputs_with(self, keep: ArrayLike = 1, nudge: ArrayLike = 0) -> Outputs:
         """The outputs when each pre-activation z becomes keep * z + nudge."""
-        ones = jnp.ones(self._places.shape, self.layer.uses[0].output.dtype)
-        keep = ones if keep is None else ones * keep
-        nudge = (keep - 1) * self._bias_to_come(now) + (0 if nudge is None else nudge)
+        keep = self.zeros() + keep
+        nudge = (keep - 1) * self._bias_to_come() + nudge
         probes = {
             f"{name} {key}": part
             for name, parts in [("keep", self._spread(keep, 1)), ("nudge", self._spread(nudge, 0))]
             for key, part in zip(self.uses, parts, strict=True)
         }
-        return self.outputs(then, now, Notes({}, {}, probes))[0]
+        return self.outputs(probes)

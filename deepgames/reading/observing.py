@@ -64,13 +64,13 @@ def _gating(entry: LayerEntry, watcher: Watcher, notes: Notes) -> tuple[Array, A
 
 
 def with_shares(
-    apply: Apply, params: Params, x: Inputs, layout: Layout | None
+    apply: Apply, params: Params, x: Inputs, layout: Layout | None, kind: type[Watcher] = Watcher
 ) -> tuple[Outputs, dict[str, Array]]:
     """A forward pass alone: its outputs, and each unit's share of components that pass."""
     trace = Trace(lambda params, x: (apply(params, x), None), params, x, is_batch=True)
     if layout is None or isinstance(layout, Mapping):
         layout = divide(trace, params, layout)
-    watcher = Watcher(trace, (), None)
+    watcher = kind(trace, (), None)
     outputs, notes = watcher.run(jax.tree.leaves(params) + arrays_in(x), watcher.start())
     shares = {}
     for name, entry in roster(params, layout=layout).items():

@@ -203,7 +203,8 @@ class Watcher(Runner):
 
         def passes(paths: Paths) -> Array | bool:
             fate, paths = self._fate(use, paths)
-            return isinstance(fate, Open) or self.trace.gates.passing(value, paths, arrays, known)
+            is_open = isinstance(fate, Open)
+            return self._flags(is_open or self.trace.gates.passing(value, paths, arrays, known))
 
         def counted(key: str, flags: Array | bool) -> Array:
             passing = jnp.broadcast_to(jnp.where(flags, weights, 0), value.shape)[view.window]
@@ -217,6 +218,10 @@ class Watcher(Runner):
                 sums[key] = counted(key, True)
             else:
                 sums[key] = count_components(sums[key], layer, view, jnp.mean(weights), turns)
+
+    def _flags(self, passing: Array | bool) -> Array | bool:
+        """Which components to count, given those that pass."""
+        return passing
 
     def _is_known(self, use: Use) -> bool:
         if use.kind == "embedding" or use.is_merged:
@@ -269,3 +274,19 @@ class Watcher(Runner):
         return {
             name: v.squeeze(0) if len(v) == 1 else v for name, v in found.items() if v is not None
         }
+
+
+class SwitchWatcher(Watcher):
+    """Under a `vmap` over two sets of weights, named `AXIS`, it counts what passes in only one."""
+
+    AXIS = "checkpoints"
+
+    def _flags(self, passing: Array | bool) -> Array:
+        return jax.lax.psum(jnp.asarray(passing, jnp.int32), self.AXIS) == 1
+
+    def gating(self, layer: Layer, notes: Notes) -> tuple[Array, Array]:
+        switched, shares = super().gating(layer, notes)
+        # A change in which weights are looked up would not show in the flags.
+        if any(use.result.picks or not self._is_known(use) for use in layer.counted):
+            return switched, jnp.full_like(shares, jnp.nan)
+        return switched, jnp.zeros_like(shares) if self._is_constant(layer) else shares

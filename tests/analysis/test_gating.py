@@ -39,9 +39,16 @@ def test_a_plain_rectifier_has_its_shares_too():
     np.testing.assert_allclose(found["layers_0"], passing.mean(axis=(0, 1)), rtol=1e-6)
 
 
-def test_what_has_no_gates_to_watch_is_refused():
-    with pytest.raises(ValueError, match="only in the gates of a dg.Layer"):
-        dg.gate_switches(nn.Dense(3), [{"params": as_layer(CHECKPOINTS[0])}] * 2, X)
+def test_a_plain_rectifier_switches_and_a_linear_unit_never_does():
+    plain, last = nn.Sequential([nn.Dense(3), nn.relu, nn.Dense(2)]), as_layer(np.ones((4, 2)))
+    saved = [{"params": {"layers_0": as_layer(w), "layers_2": last}} for w in CHECKPOINTS]
+    expected = np.diff([with_ones(X) @ w > 0 for w in CHECKPOINTS], axis=0).mean(axis=(1, 2))
+    found = dg.gate_switches(plain, saved, X)
+    np.testing.assert_allclose(found["layers_0"], expected, rtol=1e-6)
+    np.testing.assert_array_equal(found["layers_2"], np.zeros((2, 2)))
+
+
+def test_bad_arguments_are_refused():
     with pytest.raises(ValueError, match="at least one example"):
         dg.wake_shares(MODEL, VARIABLES[0], X[:0])
     with pytest.raises(ValueError, match="chunk"):

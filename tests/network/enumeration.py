@@ -60,6 +60,10 @@ def _grid(shape, make):
     return grid
 
 
+def _sum(grids):
+    return _grid(grids[0].shape, lambda at: Vertex((grid[at], 1) for grid in grids))
+
+
 def _windows(space, size, stride, padding):
     """The output's shape, and for a position its (place in the window, position in the input)."""
     if padding == "same":
@@ -89,18 +93,24 @@ class Graph:
         for layer in layers:
             name, given = layer["name"], [values[source] for source in layer["from"]]
             if "units" in layer:
-                z = self._affine(layer, given, values.get(layer.get("plus")), params, draws)
+                z = self._affine(layer, given, params, draws)
             else:
-                z = _grid(given[0].shape, lambda at, g=given: Vertex((v[at], 1) for v in g))
-            out = self.components[name] = z
+                z = _sum(given)
+            self.components[name] = z
+            out = _sum([z, values[layer["plus"]]]) if "plus" in layer else z
             for index, (gate, *arguments) in enumerate(layer["gates"]):
                 out = self._gate(name, gate, arguments, out, draws[name][index])
             values[name] = out
-            passed = {id(v) for end in out.flat for v, _, _ in walks(end)}
+        # A component is awake if a path leads from it to an output, or to the next weights.
+        weighed = {*outputs, *(n for layer in layers if "units" in layer for n in layer["from"])}
+        for name, z in self.components.items():
+            sums = [n["name"] for n in layers if "units" not in n and name in n["from"]]
+            ends = [end for n in weighed & {name, *sums} for end in values[n].flat]
+            passed = {id(v) for end in ends for v, _, _ in walks(end)}
             self.awake[name] = np.array([id(v) in passed for v in z.flat]).reshape(z.shape)
         self.outputs = [vertex for name in outputs for vertex in values[name].flat]
 
-    def _affine(self, layer, given, plus, params, draws):
+    def _affine(self, layer, given, params, draws):
         name, units = layer["name"], layer["units"]
         kernel = params[name]["kernel"].reshape(-1, units)
         slopes = np.ones(kernel.shape)
@@ -128,7 +138,7 @@ class Graph:
             if "bias" in params[name]:
                 bias = Vertex(source=params[name]["bias"][u], label=(f"{name}/bias", (u,)))
                 edges.append((bias, 1))
-            return Vertex(edges + ([] if plus is None else [(plus[at], 1)]), label=(name, at))
+            return Vertex(edges, label=(name, at))
 
         return _grid((*shape, units), component)
 

@@ -12,7 +12,6 @@ import pytest
 
 import deepgames as dg
 from deepgames import gates, paths
-from deepgames.network.passes import run_pass
 
 pytestmark = pytest.mark.usefixtures("x64")
 close = functools.partial(np.testing.assert_allclose, rtol=1e-12, atol=1e-12)
@@ -58,6 +57,13 @@ PLAIN = {
 }
 
 
+def through_units(chain, z, key=None):
+    """The outputs and the alarm of units whose pre-activations are `z`."""
+    layer = dg.Layer(nn.Dense(z.shape[-1], use_bias=False), chain)
+    frozen = dg.freeze(layer, {"kernel": np.eye(z.shape[-1])}, z, key=key)
+    return frozen.outputs(), paths.awake(frozen, "").reshape(z.shape)
+
+
 def value_and_pull(function, *arguments):
     out, pull = jax.vjp(function, *arguments)
     return out, *pull(jnp.cos(jnp.arange(out.size)).reshape(out.shape))
@@ -72,8 +78,7 @@ def test_a_gate_and_its_frozen_move_match_plain_jax(name):
     def found(z):
         frozen = dg.freeze(layer, {}, z)
         functions = plain, lambda v: layer.apply({}, v), lambda v: frozen.replace(x=v).outputs()
-        awake = run_pass(layer, {}, z).calls[""][0].awake
-        return [value_and_pull(f, z) for f in functions], awake
+        return [value_and_pull(f, z) for f in functions], through_units([gate], z)[1]
 
     (want, true, frozen), awake = found(z)
     jax.tree.map(close, (true, frozen), (want, want))
@@ -89,6 +94,7 @@ def test_a_gate_and_its_frozen_move_match_plain_jax(name):
         ([gates.max_pool(2)], [3, 3, 0, 0, 9], [3, 0], [1, 0, 1, 0, 0], [1, 0, 1, 0, 0]),
         ([gates.max_pool(2, 1)], [1, 5, 5, 2], [5, 5, 5], [0, 1, 1, 0], [0, 2, 1, 0]),
         ([gates.max_pool(3, 1, "same")], [-2, -2], [-2, -2], [1, 0], [2, 0]),
+        ([gates.avg_pool(2)], [1, 3, 9], [2], [1, 1, 0], [0.5, 0.5, 0]),
         ([gates.relu(), gates.max_pool(2)], [-3, -1, 1, 2], [0, 2], [0, 0, 0, 1], [0, 0, 0, 1]),
     ],
 )
@@ -97,9 +103,8 @@ def test_ties_wake_the_first_and_zero_wakes_no_rectifier(chain, z, out, awake, g
 
     @quick_jit
     def found(z):
-        forward = run_pass(layer, {}, z)
         slopes = jax.grad(lambda v: layer.apply({}, v).sum())(z)
-        return forward.outputs, forward.calls[""][0].awake, slopes
+        return *through_units(chain, z), slopes
 
     got = found(np.array(z, float).reshape(1, -1, 1))
     assert [values.ravel().tolist() for values in got] == [out, awake, gradient]
@@ -127,7 +132,7 @@ def test_a_game_and_path_sums_agree_on_who_sleeps_under_a_users_gate(gate, awake
     @quick_jit
     def found(params):
         state = game.init(jax.random.key(0), x, params)
-        alarm = run_pass(layer, {"params": params}, x).calls[""][0].awake[0]
+        alarm = paths.awake(dg.freeze(layer, params, x), "")[0, 0]
         return game.observe(state, (x, np.zeros((1, 3)))).awake[""], alarm
 
     np.testing.assert_array_equal(found(params), [awake, awake])
@@ -145,16 +150,13 @@ def test_smooth_warns_of_a_flat_function_unless_told_whether_it_shuts():
         jax.eval_shape(lambda a: trace(gates.smooth(lambda z: a * z, mixes=False)), 2.0)
 
 
-def played(layer, params, x, seeds):
-    def one(seed):
-        forward = run_pass(layer, {"params": params}, x, key=jax.random.key(seed))
-        return forward.outputs, forward.calls[""][0].awake
-
-    return jax.device_get(quick_jit(jax.vmap(one))(np.array(seeds)))
+def played(chain, z, seeds):
+    draws = quick_jit(jax.vmap(lambda seed: through_units(chain, z, jax.random.key(seed))))
+    return jax.device_get(draws(np.array(seeds)))
 
 
 def test_dropout_follows_the_key_and_keeps_the_mean():
-    out, awake = played(dg.Layer(None, [gates.dropout(0.2)]), {}, np.ones((100, 100)), [0, 0, 1])
+    out, awake = played([gates.dropout(0.2)], np.ones((100, 100)), [0, 0, 1])
     close(out, awake * 1.25)
     assert abs(awake[0].mean() - 0.8) < 0.016  # four standard errors
     assert (awake[0] == awake[1]).all() and (awake[0] != awake[2]).any()
@@ -163,7 +165,13 @@ def test_dropout_follows_the_key_and_keeps_the_mean():
 def test_dropconnect_drops_edges_by_example_but_no_bias_and_no_unit():
     layer, x = dg.Layer(nn.Dense(2), [gates.dropconnect(0.5)]), np.ones((2000, 3))
     params = {"kernel": np.array([[1.0, 1], [2, 2], [4, 4]]), "bias": np.array([100.0, 100])}
-    (out,), awake = played(layer, params, x, [0])
+
+    @quick_jit
+    def found(key):
+        frozen = dg.freeze(layer, params, x, key=key)
+        return frozen.outputs(), paths.awake(frozen, "")
+
+    out, awake = jax.device_get(found(jax.random.key(0)))
     kept = (out - 100) / 2  # its binary digits are the edges kept
     assert len({tuple(row) for row in kept}) == 64 and set(kept.ravel()) == set(range(8))
     assert awake.all()
@@ -172,7 +180,7 @@ def test_dropconnect_drops_edges_by_example_but_no_bias_and_no_unit():
 
 @pytest.mark.parametrize(("std", "spread"), [(0.3, 0.3), (None, 0.5**0.5)])
 def test_a_noisy_rectifier_at_zero_is_half_a_gaussian(std, spread):
-    out, awake = played(dg.Layer(None, [gates.noisy_relu(std)]), {}, np.zeros((200, 200)), [0])
+    out, awake = played([gates.noisy_relu(std)], np.zeros((200, 200)), [0])
     np.testing.assert_array_equal(awake, out > 0)
     assert abs(awake.mean() - 0.5) < 0.01  # four standard errors, as below
     assert abs(np.sqrt(np.mean(out[awake] ** 2)) / spread - 1) < 0.02

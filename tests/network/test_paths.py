@@ -179,7 +179,6 @@ def test_the_heaviest_paths_are_the_heaviest_of_all(seed):
 @every_network
 @pytest.mark.slow
 def test_lemma_2(seed):
-    residual = "plus" in random_layers(seed)[0][2]
     for trial in trials(seed):
         out = trial.got["true"]
         g = 2 * (out - trial.y)
@@ -193,9 +192,6 @@ def test_lemma_2(seed):
             assert not got["delta"][~got["awake"]].any()
             played = (grads["kernel"] * w["kernel"]).reshape(-1, len(w["bias"])).sum(0)
             played = played + grads["bias"] * w["bias"]
-            if layer == "c" and residual:  # what a skip connection adds is not the unit's play
-                skip = [[v.edges[-1][0].value for v in gr.components["c"]] for gr in trial.graphs]
-                played = played + np.sum(got["delta"][:, 0] * skip, axis=0)
             close(played, np.sum(got["delta"] * got["path_sum"], axis=(0, 1)))  # part 4
             close(played, np.einsum("bo,buo->u", g, out[:, None] - got["avoiding"]))
 

@@ -82,6 +82,14 @@ class AveragePool(MaxPool):
         shape = (len(z), len(members), *members[0].shape[1:])
         return Move(jnp.full(shape, 1 / math.prod(self.sizes(z)[0]), z.dtype))
 
+    def linear(self, slope: Array, z: Array) -> Array:
+        axes = zip(z.shape[1:-1], *self.sizes(z), strict=True)
+        is_valid = self.padding == "VALID"
+        if any(step > size or (is_valid and (length - size) % step) for length, size, step in axes):
+            # What no window covers is asleep, so apply the slope as a gate that shuts would.
+            return MaxPool(self.window, self.stride, self.padding).linear(slope, z)
+        return super().linear(slope, z)
+
 
 def _pool(kind: type[MaxPool], window: Sizes | None, stride: Sizes | None, padding: str) -> Gate:
     def checked(name: str, sizes: Sizes | None) -> int | tuple[int, ...] | None:

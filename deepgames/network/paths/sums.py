@@ -8,28 +8,21 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
-from deepgames.network.frozen import Frozen, components, outputs_with
-from deepgames.network.layer import Cue
-from deepgames.units.layout import check_unit, roster
+from deepgames.network.frozen import Frozen, held_layer
+from deepgames.reading.holding import HeldLayer
+from deepgames.units.layout import check_unit
 from deepgames.units.trees import Error, Index, Outputs, Targets
 
 
-def _calls(frozen: Frozen, layer: str, unit: Index | None) -> tuple[list[Array], list[Array], int]:
-    """Each call's pre-activations, each call's flags, and the layer's number of units."""
-    units = roster(frozen.params, layout=frozen.division).layer(layer).units
+def _hold(frozen: Frozen, layer: str, unit: Index | None) -> HeldLayer:
+    held = held_layer(frozen, layer)
     if unit is not None:
-        check_unit(layer, unit, units)
-    calls = components(frozen, layer)
-    return [z for z, _ in calls], [flags for _, flags in calls], units
+        check_unit(layer, unit, held.layer.units)
+    return held
 
 
-def _by_component(values: list[Array], units: int, unit: Index | None) -> Array:
-    joined = jnp.concatenate([v.reshape(len(v), -1, units) for v in values], axis=1)
-    return joined if unit is None else joined[..., unit]
-
-
-def _nudged(frozen: Frozen, layer: str, nudges: list[Array]) -> Outputs:
-    return outputs_with(frozen, layer, [Cue(nudge=nudge) for nudge in nudges])
+def _of_unit(values: Array, unit: Index | None) -> Array:
+    return values if unit is None else values[..., unit]
 
 
 def forward(frozen: Frozen) -> Outputs:
@@ -56,7 +49,7 @@ def forward(frozen: Frozen) -> Outputs:
 
 
 def awake(frozen: Frozen, layer: str, unit: Index | None = None) -> Array:
-    """Which of a unit's components are awake, that is, pass all the gates of their layer.
+    """Which of a unit's components are awake, that is, pass all the gates that follow them.
 
     A component is one unit at one example and position. A dense unit has one position, and a filter
     has many.
@@ -78,15 +71,15 @@ def awake(frozen: Frozen, layer: str, unit: Index | None = None) -> Array:
     Reference: Balduzzi, "Deep Online Convex Optimization by Putting Forecaster to Sleep", 2015,
     Definitions 4 and 6.
     """
-    _, flags, units = _calls(frozen, layer, unit)
-    return _by_component(flags, units, unit)
+    _, flags = _hold(frozen, layer, unit).components()
+    return _of_unit(flags, unit)
 
 
 def path_sum(frozen: Frozen, layer: str, unit: Index | None = None) -> Array:
     """The sum of the weights of the awake paths into a unit, at each example and position.
 
     A path is awake if every gate on it is open. The sum is the unit's pre-activation, or 0 where
-    the unit is asleep. The paper writes it ς_j.
+    the unit is asleep. What a skip connection adds is no part of it. The paper writes it ς_j.
 
     Args:
         frozen: A network whose gates are held fixed, from `dg.freeze` or `dag`.
@@ -105,8 +98,8 @@ def path_sum(frozen: Frozen, layer: str, unit: Index | None = None) -> Array:
     Reference: Balduzzi, "Deep Online Convex Optimization by Putting Forecaster to Sleep", 2015,
     Lemma 2.
     """
-    calls, flags, units = _calls(frozen, layer, unit)
-    return jnp.where(_by_component(flags, units, unit), _by_component(calls, units, unit), 0)
+    z, flags = _hold(frozen, layer, unit).components()
+    return _of_unit(jnp.where(flags, z, 0), unit)
 
 
 def onward(frozen: Frozen, layer: str, unit: Index) -> Outputs:
@@ -132,17 +125,12 @@ def onward(frozen: Frozen, layer: str, unit: Index) -> Outputs:
     Reference: Balduzzi, "Deep Online Convex Optimization by Putting Forecaster to Sleep", 2015,
     Lemma 2.
     """
-    calls, _, units = _calls(frozen, layer, unit)
-    batch, positions = _by_component(calls, units, unit).shape
-    nothing = jnp.zeros((batch, positions), calls[0].dtype)
+    held = _hold(frozen, layer, unit)
+    nothing = held.zeros()[..., 0]
+    positions = nothing.shape[1]
 
     def nudged(nudge: Array) -> Outputs:
-        spread, values = nudge[..., None] * (jnp.arange(units) == unit), []
-        for call in calls:
-            taken = call[0].size // units
-            values.append(spread[:, :taken].reshape(call.shape))
-            spread = spread[:, taken:]
-        return _nudged(frozen, layer, values)
+        return held.outputs_with(nudge=nudge[..., None] * (jnp.arange(held.layer.units) == unit))
 
     # No example affects another, so one pass can find the derivatives of all examples at once.
     outputs, push = jax.linearize(nudged, nothing)
@@ -174,9 +162,8 @@ def avoiding(frozen: Frozen, layer: str, unit: Index) -> Outputs:
     Reference: Balduzzi, "Deep Online Convex Optimization by Putting Forecaster to Sleep", 2015,
     Lemma 2.
     """
-    calls, _, units = _calls(frozen, layer, unit)
-    keep = [jnp.resize(jnp.arange(units) != unit, call.shape[1:]) for call in calls]
-    return outputs_with(frozen, layer, [Cue(keep=own) for own in keep])
+    held = _hold(frozen, layer, unit)
+    return held.outputs_with(keep=jnp.arange(held.layer.units) != unit)
 
 
 def backpropagated_error(
@@ -204,11 +191,9 @@ def backpropagated_error(
     Reference: Balduzzi, "Deep Online Convex Optimization by Putting Forecaster to Sleep", 2015,
     Lemma 2.
     """
-    calls, _, units = _calls(frozen, layer, unit)
-    deltas = jax.grad(lambda v: jnp.sum(error(_nudged(frozen, layer, v), y)))(
-        [jnp.zeros_like(call) for call in calls]
-    )
-    return _by_component(deltas, units, unit)
+    held = _hold(frozen, layer, unit)
+    deltas = jax.grad(lambda nudge: jnp.sum(error(held.outputs_with(nudge=nudge), y)))
+    return _of_unit(deltas(held.zeros()), unit)
 
 
 def influence_and_residue(frozen: Frozen, y: Array, layer: str, unit: Index) -> tuple[Array, Array]:
