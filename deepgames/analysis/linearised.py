@@ -1,9 +1,8 @@
 """How a network's outputs depend on some of one layer's units, with the gates held fixed."""
 
-from collections.abc import Callable
-from typing import Any, NamedTuple, cast
+from collections.abc import Callable, Mapping, Sequence
+from typing import NamedTuple
 
-import flax.linen as nn
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -12,7 +11,11 @@ from jax.flatten_util import ravel_pytree
 from jaxtyping import PyTree
 
 from deepgames._xla.compiling import quick_jit
-from deepgames.units.layout import Matrix, Roster
+from deepgames.reading.graph import Node
+from deepgames.reading.running import Arrays, Notes, Runner
+from deepgames.reading.signals import Signals, signals_of
+from deepgames.reading.trace import Trace
+from deepgames.units.layout import LayerEntry, Matrix, Roster
 from deepgames.units.memory import device_memory
 from deepgames.units.trees import Index, Outputs, Params
 
@@ -68,10 +71,12 @@ class Linearised(NamedTuple):
 
     def of_units(self, places: np.ndarray) -> "Linearised":
         """For only some of its units, in NumPy. Units are on the last axis of the last array."""
-        *shared, own = self.slopes
-        taken: Any = [np.take(np.asarray(v), places, axis=-1) for v in (own, self.played)]
-        slopes: Any = type(self.slopes)
-        return Linearised(self.outputs, slopes(*shared, taken[0]), taken[1])
+        *shared, by_unit = self.slopes
+        by_unit, played = jax.tree.map(
+            lambda values: np.take(np.asarray(values), places, axis=-1), (by_unit, self.played)
+        )
+        slopes = jax.tree.unflatten(jax.tree.structure(self.slopes), [*shared, by_unit])
+        return Linearised(self.outputs, slopes, played)
 
 
 def flat_outputs(outputs: Outputs) -> Array:
@@ -89,47 +94,68 @@ def with_columns(
     return layers.join(weights | {layer: weights[layer].at[:, units].set(columns)})
 
 
-def _factor(
-    forward: Forward, params: Params, layers: Roster, layer: str, units: Array | np.ndarray
-) -> Factored | None:
-    """The factored Jacobian, or None unless the layer is one `nn.Dense` call on vectors."""
+class _Nudged(Runner):
+    """It adds a probe to the result of one product, and keeps that product's input."""
 
-    def nudged(nudge: Array) -> tuple[Array, list[Array]]:
-        seen = []
+    def __init__(self, trace: Trace, signals: Signals) -> None:
+        super().__init__(trace.graph)
+        self.node, self.operand = signals.use.node, signals.use.node.inputs[1 - signals.use.place]
+        self.watched = frozenset([self.operand])
 
-        def intercept(
-            call: Callable[..., Any],
-            args: tuple[Any, ...],
-            kwargs: dict[str, Any],
-            context: nn.module.InterceptorContext,
-        ) -> Any:
-            result, module = call(*args, **kwargs), context.module
-            if isinstance(module, nn.Dense) and context.method_name == "__call__" and args:
-                if "/".join(module.path) == layer:
-                    seen.append(args[0])
-                    result = result + nudge if result.shape == nudge.shape else result
-            return result
+    def apply(
+        self, node: Node, inputs: list[Array], notes: Notes, turns: Mapping[Node, Array]
+    ) -> Sequence[Array]:
+        results = super().apply(node, inputs, notes, turns)
+        return [results[0] + notes.probes["nudge"]] if node is self.node else results
 
-        with nn.intercept_methods(intercept):
-            return flat_outputs(forward(params)), seen
+    def finish(
+        self, scans: tuple[Node, ...], arrays: Arrays, notes: Notes, turns: Mapping[Node, Array]
+    ) -> Notes:
+        return notes if scans else notes._replace(kept={"operand": arrays[self.operand]})
 
-    outputs, entry = jax.eval_shape(lambda: flat_outputs(forward(params))), layers[layer]
-    nudge = jnp.zeros((len(outputs), entry.units), outputs.dtype)
-    _, pull, seen = jax.vjp(nudged, nudge, has_aux=True)
-    has_bias = len(entry.leaves) - 1
-    if [x.shape for x in seen] != [(len(outputs), entry.size - has_bias)]:
+
+def _sole_product(trace: Trace, entry: LayerEntry) -> Signals | None:
+    """None unless the layer's weights go, unchanged, into one product with one row an example."""
+    kernel, *bias = entry.leaves
+    layer = trace.layers.get(kernel.index)
+    if layer is None or layer.is_tied or len(trace.uses.of[kernel.index]) != 1:
         return None
-    cotangents = jnp.eye(outputs.shape[1], dtype=outputs.dtype)
-    onward = jax.vmap(lambda e: pull(jnp.broadcast_to(e, outputs.shape))[0], 0, 1)(cotangents)
-    inputs = jnp.pad(seen[0].astype(outputs.dtype), [(0, 0), (0, has_bias)], constant_values=1)
-    return Factored(inputs, onward[..., units])
+    is_as_read = [leaf.index for leaf in bias] == ([] if layer.bias is None else [layer.bias])
+    is_as_read &= layer.unit_axes == tuple(a for a in kernel.unit_axes if layer.shape[a] > 1)
+    (use,), examples = layer.uses, trace.graph.top.outputs[0].shape[0]
+    is_plain = use.weights.is_exact and not use.node.scans and not use.result.picks
+    if not (is_as_read and is_plain and use.output.size == examples * layer.units):
+        return None
+    return next((each for each in signals_of(layer) if len(each.columns) == layer.units), None)
+
+
+def _factor(
+    forward: Forward, params: Params, entry: LayerEntry, units: Array | np.ndarray
+) -> Factored | None:
+    trace = Trace(lambda params, _: (flat_outputs(forward(params)), None), params, (), False)
+    if (signals := _sole_product(trace, entry)) is None:
+        return None
+    runner, product = _Nudged(trace, signals), signals.use.output
+
+    def nudged(nudge: Array) -> tuple[Array, Array]:
+        (outputs,), notes = runner.run(jax.tree.leaves(params), Notes({}, {}, {"nudge": nudge}))
+        return outputs, notes.kept["operand"]
+
+    outputs, pull, operand = jax.vjp(nudged, jnp.zeros(product.shape, product.dtype), has_aux=True)
+
+    def onward_to(output: Array) -> Array:
+        # No example affects another, so one backward pass serves all of them.
+        return signals.by_component(*pull(jnp.broadcast_to(output, outputs.shape)))[0][:, units]
+
+    onward = jax.vmap(onward_to, out_axes=1)(jnp.eye(outputs.shape[1], dtype=outputs.dtype))
+    return Factored(signals.inputs(operand)[0].astype(outputs.dtype), onward.astype(outputs.dtype))
 
 
 def can_factor(forward: Forward, params: Params, layers: Roster, layer: str) -> bool:
     """Whether the factored Jacobian agrees with a plain forward-mode derivative.
 
-    It does not if weights are tied, edges are dropped or examples are mixed. The test uses random
-    weights, since zero weights or dead units downstream would hide all of those.
+    It does not if examples are mixed, which a trace need not show. The test uses random weights,
+    since zero weights or dead units downstream would hide that.
     """
     rng, units = np.random.default_rng(0), np.arange(layers[layer].units)
 
@@ -138,7 +164,7 @@ def can_factor(forward: Forward, params: Params, layers: Roster, layer: str) -> 
         return np.asarray(rng.normal(size=np.shape(like)) / np.sqrt(fan_in), like.dtype)
 
     def agrees(params: Params, direction: Matrix) -> Array | bool:
-        if (slopes := _factor(forward, params, layers, layer, units)) is None:
+        if (slopes := _factor(forward, params, layers[layer], units)) is None:
             return False
 
         def outputs(w: Matrix) -> Array:
@@ -149,8 +175,8 @@ def can_factor(forward: Forward, params: Params, layers: Roster, layer: str) -> 
         return jnp.max(jnp.abs(truth - claim)) < 1e-4 * jnp.max(jnp.abs(truth))
 
     with jax.default_matmul_precision("highest"):
-        own = jax.eval_shape(layers.split, params)[layer]
-        return bool(quick_jit(agrees)(jax.tree.map(random, params), random(own)))
+        matrix = jax.eval_shape(layers.split, params)[layer]
+        return bool(quick_jit(agrees)(jax.tree.map(random, params), random(matrix)))
 
 
 def linearise(
@@ -161,18 +187,17 @@ def linearise(
     units: Array | np.ndarray,
     factored: bool,
 ) -> Linearised:
-    own, outputs = layers.split(params)[layer][:, units], forward(params)
-    slopes: Factored | Explicit
-    if factored:
-        slopes = cast(Factored, _factor(forward, params, layers, layer, units))
-    else:
-        differentiate = jax.jacfwd if own.size < flat_outputs(outputs).size else jax.jacrev
+    played, outputs = layers.split(params)[layer][:, units], forward(params)
+    slopes: Factored | Explicit | None
+    slopes = _factor(forward, params, layers[layer], units) if factored else None
+    if slopes is None:
+        differentiate = jax.jacfwd if played.size < flat_outputs(outputs).size else jax.jacrev
         slopes = Explicit(
             differentiate(
                 lambda w: flat_outputs(forward(with_columns(layers, params, layer, units, w)))
-            )(own)
+            )(played)
         )
-    return Linearised(outputs, slopes, slopes.signal(own))
+    return Linearised(outputs, slopes, slopes.signal(played))
 
 
 def write_rows(whole: PyTree[Array], rows: PyTree[Array], at: Index) -> PyTree[Array]:

@@ -116,6 +116,20 @@ def test_zero_weights_downstream_do_not_hide_dropped_edges():
     assert [can_factor(forward, params, dg.roster(params), n) for n in params] == [False, True]
 
 
+@pytest.mark.parametrize(
+    ("then", "is_factored"),
+    [(jax.nn.relu, True), (jax.checkpoint(jax.nn.tanh), True), (lambda z: z * z[::-1], False)],
+    ids=["plain", "remat", "mixed examples"],
+)
+def test_any_dense_product_is_factored_unless_examples_are_mixed(then, is_factored):
+    params = {"a": solves.as_layer(np.ones((4, 2)))}
+
+    def forward(params):
+        return then(X[0] @ params["a"]["kernel"] + params["a"]["bias"])
+
+    assert can_factor(forward, params, dg.roster(params), "a") == is_factored
+
+
 def test_a_recording_over_its_budget_is_refused_before_a_round_is_played():
     game = dg.Game(nn.Sequential([layer(2)]), dg.errors.squared, dg.players.ogd(0.01))
     first = start(game), (X[0], Y[0])
