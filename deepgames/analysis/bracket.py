@@ -24,7 +24,7 @@ class Bracket(struct.PyTreeNode):
     says what, and `upper` is infinite.
     """
 
-    units: Array
+    units: Array | np.ndarray
     lower: Array
     upper: Array
     closed: Array

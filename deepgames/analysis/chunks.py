@@ -1,7 +1,6 @@
 """Passes over a whole data set, in chunks of one shape."""
 
 from collections.abc import Iterator
-from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -48,7 +47,7 @@ def chunks(data: Batch, most: int) -> Iterator[tuple[Batch, np.ndarray]]:
     """Each chunk, on the host, with its examples' weights in the mean."""
     data = jax.device_get(data)
 
-    def cut(values: Any, rows: np.ndarray) -> Any:
+    def cut(values: np.ndarray, rows: np.ndarray) -> np.ndarray:
         is_in_order = rows[-1] - rows[0] == len(rows) - 1  # then a view will do
         return values[rows[0] : rows[-1] + 1] if is_in_order else values[rows]
 

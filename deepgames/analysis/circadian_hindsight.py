@@ -1,7 +1,7 @@
 """Regret in hindsight for the players of a game with no network, on their own convex losses."""
 
 import functools
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import jax
@@ -12,16 +12,16 @@ from jax.typing import ArrayLike
 
 from deepgames._xla.compiling import quick_jit
 from deepgames.analysis.bracket import Bracket, warn_if_not_convex
-from deepgames.analysis.gaps import chosen_units
-from deepgames.analysis.histories import History, met_by, read_history
+from deepgames.analysis.gaps import Units, chosen_units
+from deepgames.analysis.histories import HostHistory, met_by, read_history
 from deepgames.analysis.linearised import Explicit, Linearised
-from deepgames.analysis.search import Goal, check_effort
+from deepgames.analysis.search import Goal, Room, check_effort
 from deepgames.analysis.solver import Problem, solve
 from deepgames.game.circadian import Actions, CircadianGame, Metrics
 from deepgames.game.forecaster import NAME, SleepyForecaster, advice
 from deepgames.units.convex import known_convex
 from deepgames.units.layout import roster
-from deepgames.units.trees import Inputs, Targets
+from deepgames.units.trees import Inputs, Targets, Tracked
 
 Past = tuple[Actions, Inputs]  # in each round, the actions that one player met, and the context
 
@@ -31,22 +31,27 @@ def _own_losses(game: CircadianGame, name: str, actions: Array, past: Past) -> A
 
 
 @known_convex
-def _no_losses(actions: Array, _: Any) -> Array:
+def _no_losses(actions: Array, _: Targets) -> Array:
     return 0 * actions[:, 0]
 
 
-def _waking_past(game: CircadianGame, history: History, contexts: Inputs, name: str) -> Any:
+def _waking_past(game: CircadianGame, history: HostHistory, contexts: Inputs, name: str) -> Targets:
     """Other rounds are dropped, and not just given no weight, since a sleeper's loss may be NaN."""
     rows = np.flatnonzero(history["awake"][name])
     return met_by(game, history, name), jax.tree.map(lambda values: values[rows], contexts)
 
 
 def _regret(
-    game: CircadianGame, name: str, history: History, past: Any, iterations: int, tolerance: float
+    game: CircadianGame,
+    name: str,
+    history: HostHistory,
+    past: Targets,
+    iterations: int,
+    tolerance: float,
 ) -> Bracket:
     """To the solver, a waking round is an example whose output is the player's own action."""
     played, losses = past[0][name], functools.partial(_own_losses, game, name)
-    within = game.action_sets(jax.tree.map(lambda own: own[0], history["actions"]))[name]
+    within = game.action_sets(jax.tree.map(lambda values: values[0], history["actions"]))[name]
     if game.payoffs is not None:  # a mixed strategy's loss is linear
         known_convex(losses, -np.inf)
     error = losses if len(played) else _no_losses
@@ -54,21 +59,23 @@ def _regret(
         played, past = history["actions"][name][:1], None
     (rounds, size), dtype = played.shape, played.dtype
     identity = Explicit(jnp.asarray(np.eye(size, dtype=dtype)[None, ..., None]))  # for all rounds
-    problem = Problem(
-        Linearised(played, identity, played[..., None]),
-        past,
-        shares=jnp.full((rounds, 1), 1 / rounds, dtype),
-        paid=jnp.zeros(1, dtype),
+    room = Room(
         # A log loss can be infinite in a past round at the last action, but not at the mean one.
         start=played.mean(axis=0, dtype=np.float64).astype(dtype)[:, None],
         reach=np.max(np.sum(played**2, axis=1), keepdims=True),
+        paid=np.zeros(1, dtype),
+        woke=np.ones(1, bool),
     )
+    shares = np.full((rounds, 1), 1 / rounds, dtype)
+    problem = Problem(Linearised(played, identity, played[..., None]), past, shares, room)
     problem, goal = jax.device_put(problem), Goal(iterations, tolerance)
     with jax.default_matmul_precision("highest"):
         return solve(problem, np.arange(1), error, within, None, goal, outputs_within=within)
 
 
-def _require_same_losses(game: CircadianGame, name: str, history: History, past: Any) -> None:
+def _require_same_losses(
+    game: CircadianGame, name: str, history: HostHistory, past: Targets
+) -> None:
     """Inputs other than those that were played would give a wrong regret in silence."""
     rounds = np.flatnonzero(history["awake"][name])
     recorded = history["loss"][name][rounds]
@@ -87,13 +94,15 @@ def _require_same_losses(game: CircadianGame, name: str, history: History, past:
         )
 
 
-def _contexts(game: CircadianGame | SleepyForecaster, *inputs: Any, **named: Any) -> Any:
+def _contexts(game: CircadianGame | SleepyForecaster, *inputs: Inputs, **named: Inputs) -> Inputs:
     """What `play` was given after the state, by the names that it has there."""
 
-    def of_game(contexts: Inputs = None, *, rounds: int | None = None) -> Any:
+    def of_game(contexts: Inputs = None, *, rounds: int | None = None) -> Inputs:
         return contexts  # the history says how many rounds there are
 
-    def of_forecaster(xs: Inputs, ys: Targets = None, specialists: ArrayLike | None = None) -> Any:
+    def of_forecaster(
+        xs: Inputs, ys: Targets = None, specialists: ArrayLike | None = None
+    ) -> Inputs:
         return xs, ys, specialists
 
     is_forecaster = isinstance(game, SleepyForecaster)
@@ -107,10 +116,10 @@ def _contexts(game: CircadianGame | SleepyForecaster, *inputs: Any, **named: Any
 def true_regret(
     game: CircadianGame | SleepyForecaster,
     history: Metrics | dict[str, Array],
-    *inputs: Any,
+    *inputs: Inputs,
     iterations: int = 1000,
     tolerance: float = 1e-3,
-    **named_inputs: Any,
+    **named_inputs: Inputs,
 ) -> dict[str, Bracket]:
     """Each player's regret in its own convex loss, in a game with no network or for a forecaster.
 
@@ -181,8 +190,8 @@ def true_regret(
 
 def circadian_regret(
     game: CircadianGame,
-    rounds: Sequence[tuple[Any, Any]],
-    units: Any,
+    rounds: Sequence[tuple[Tracked, Inputs]],
+    units: Units | Mapping[str, Units],
     iterations: int,
     tolerance: float,
 ) -> dict[str, Bracket]:

@@ -2,7 +2,6 @@
 
 import functools
 from collections.abc import Callable
-from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -72,7 +71,7 @@ def _compiled(function: Callable[..., Array]) -> Callable[..., Array]:
     return quick_jit(function)
 
 
-def _reason(what: str, dip: Any) -> str | None:
+def _reason(what: str, dip: float) -> str | None:
     text = f"the {what} is not convex: at a point that was tried, it is {dip:.3g} below a tangent"
     return text if dip > 0 else None
 
@@ -92,7 +91,7 @@ def doubt_about_error(
 
 
 def doubt_about_penalty(
-    penalty: Penalty | None, weights: Matrix, within: ActionSet | None
+    penalty: Penalty | None, weights: Matrix | np.ndarray, within: ActionSet | None
 ) -> str | None:
     if is_known_convex(penalty):
         return None

@@ -28,7 +28,7 @@ def _payoffs(game: CircadianGame) -> dict[str, Array]:
 
 def _require_fit(tables: dict[str, Array], actions: Mapping[str, npt.ArrayLike]) -> None:
     wanted = {name: (moves,) for name, moves in zip(tables, tables["0"].shape, strict=True)}
-    if (given := {name: np.shape(own)[-1:] for name, own in actions.items()}) != wanted:
+    if (given := {name: np.shape(action)[-1:] for name, action in actions.items()}) != wanted:
         raise ValueError(f"The payoffs need actions whose last axes are {wanted}, but got {given}.")
 
 

@@ -2,13 +2,13 @@
 
 import functools
 from collections.abc import Mapping, Sequence
-from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
 from jax.typing import ArrayLike
+from jaxtyping import PyTree
 
 from deepgames._xla.compiling import is_brief, quick_jit
 from deepgames._xla.products import inner
@@ -30,7 +30,7 @@ from deepgames.units.layout import Layout, Roster, by_layer, check_unit, roster
 from deepgames.units.ledger import support_by_unit
 from deepgames.units.referee import Sets, sets_by_layer
 from deepgames.units.sums import wide
-from deepgames.units.trees import Apply, Batch, Error, Params, Penalty, Updates
+from deepgames.units.trees import Apply, Batch, Error, Params, Penalty, Updates, batch_size
 
 TOGETHER = "layer"  # in place of a list of units: the layer as one player
 Units = str | Sequence[int] | ArrayLike | None  # of one layer: "all", "layer" or indices
@@ -108,9 +108,10 @@ def full_gradient(
     gradient = jax.grad(functools.partial(weighted_loss, apply, error))
     chunk, examples = chunk_size(chunk, outputs), count_examples(data)
 
-    def add_chunk(total: Updates, own: tuple[Any, Any]) -> tuple[Updates, None]:
-        batch = jax.tree.map(lambda values: jnp.asarray(values)[own[0]], data)
-        return jax.tree.map(lambda a, b: a + b, total, gradient(params, batch, own[1])), None
+    def add_chunk(total: Updates, part: PyTree[Array]) -> tuple[Updates, None]:
+        rows, shares = part
+        batch = jax.tree.map(lambda values: jnp.asarray(values)[rows], data)
+        return jax.tree.map(lambda a, b: a + b, total, gradient(params, batch, shares)), None
 
     with jax.default_matmul_precision("highest"):
         # Under `jit`, even constants are traced.
@@ -207,8 +208,9 @@ def nash_gap(
     Networks", 2017.
     """
     check_effort(iterations, tolerance)
-    options = {"penalty": penalty, "radii": radii, "layout": layout, "chunk": chunk}
-    responses = Responses(apply, error, params, data, within, **options)  # type: ignore[arg-type]
+    responses = Responses(
+        apply, error, params, data, within, penalty=penalty, radii=radii, layout=layout, chunk=chunk
+    )
     gaps = {
         name: responses.solve(name, indices, Goal(iterations, tolerance), together=together)
         for name, (indices, together) in chosen_units(units, responses.layers).items()
@@ -255,7 +257,7 @@ def true_gain(
     [3.0]
     """
     tried = Responses(apply, error, params, data, layout=layout, chunk=chunk)
-    return {name: jax.device_put(tried.true_falls(name, own)) for name, own in responses.items()}
+    return {name: jax.device_put(tried.true_falls(name, best)) for name, best in responses.items()}
 
 
 def zanni_gap(frozen: Frozen) -> dict[str, Array]:
@@ -280,7 +282,7 @@ def zanni_gap(frozen: Frozen) -> dict[str, Array]:
     Reference: Zinkevich and Schuurmans, "Formalizing Anthropomorphism: A Study in Deep Neural
     Networks", 2017.
     """
-    examples = len(jax.tree.leaves(frozen.x)[0])
+    examples = batch_size(frozen.x)
     return {
         name: -sum(jax.tree.leaves(utilities), jnp.zeros(())) / examples + 0.0
         for name, utilities in zanni_utilities(frozen).items()

@@ -1,14 +1,15 @@
 """PS-Pred waking regret against the best fixed weights in hindsight. It needs the past rounds."""
 
 import itertools
-from collections.abc import Iterable, Iterator
-from typing import Any
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 
 import jax
+from jaxtyping import PyTree
 
 from deepgames._xla.compiling import quick_jit
 from deepgames.analysis.bracket import Bracket, warn_if_not_convex
 from deepgames.analysis.circadian_hindsight import circadian_regret
+from deepgames.analysis.gaps import Units
 from deepgames.analysis.recording import Recording, Round
 from deepgames.analysis.search import Goal, check_effort
 from deepgames.game.circadian import CircadianGame
@@ -44,10 +45,10 @@ def replay(game: Game, state: GameState, batches: Iterable[Batch]) -> Iterator[R
 
 def hindsight_regret(
     game: Game | CircadianGame,
-    rounds: Iterable[Any],
+    rounds: Iterable[Sequence[PyTree]],
     *,
     examples: int,
-    units: Any = None,
+    units: Units | Mapping[str, Units] = None,
     budget_mb: float = 1000,
     iterations: int = 1000,
     tolerance: float = 1e-3,
@@ -104,7 +105,8 @@ def hindsight_regret(
         if (seen := seen + batch_size(played.batch)) > examples:
             raise ValueError(f"The rounds have more than the {examples:,} examples announced.")
         tape = record(tape, played)
-        cases += [recording.case(played)] if recording.streamed else []
+        if recording.streamed:
+            cases.append(recording.case(played))
     if seen < examples:
         tape = tape._replace(rows=jax.tree.map(lambda v: v[:seen], tape.rows))
     goal, last = Goal(iterations, tolerance), played.state.params

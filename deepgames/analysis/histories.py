@@ -8,10 +8,10 @@ import numpy as np
 from deepgames.game.circadian import CircadianGame, Metrics, turns
 from deepgames.units.checks import unknown
 
-History = dict[str, dict[str, np.ndarray]]  # {figure: {player: a value for each round}}
+HostHistory = dict[str, dict[str, np.ndarray]]  # {figure: {player: a value for each round}}
 
 
-def read_history(game: CircadianGame, history: Metrics) -> History:
+def read_history(game: CircadianGame, history: Metrics) -> HostHistory:
     """The history on the host, once it is seen to be of one play of a game like this one."""
     axes = {"actions": 2, "awake": 1, "loss": 1} | ({"next_actions": 2} if game.in_turn else {})
     given = history if isinstance(history, Mapping) else {}
@@ -31,7 +31,7 @@ def read_history(game: CircadianGame, history: Metrics) -> History:
     return found
 
 
-def met_by(game: CircadianGame, history: History, name: str) -> dict[str, np.ndarray]:
+def met_by(game: CircadianGame, history: HostHistory, name: str) -> dict[str, np.ndarray]:
     """Everyone's actions as one player met them, in the rounds in which it was awake."""
     actions = dict(history["actions"])
     if name not in actions:

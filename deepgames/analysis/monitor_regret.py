@@ -1,12 +1,14 @@
 """Monitors' regret, by an evaluator that may see what every policy would have scored."""
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
+from jax.typing import ArrayLike
+from jaxtyping import PyTree
 
 from deepgames._xla.compiling import quick_jit
 from deepgames.analysis.recording import Round
@@ -35,7 +37,7 @@ class MonitorRegret(NamedTuple):
 
 
 def _checked(name: str, policy: Policy, arms: int) -> Policy:
-    def checked(context: Context) -> Any:
+    def checked(context: Context) -> ArrayLike:
         arm = policy(context)
         if shape := np.shape(arm):
             raise ValueError(f"The policy {name!r} must give one arm, but gave shape {shape}.")
@@ -63,17 +65,17 @@ class Evaluator:
             for place, decision in made[0].decisions.items():
                 _, count, arms = decision.choice.probabilities.shape
                 fixed: Any = {f"always {arm}": lambda _, arm=arm: arm for arm in range(arms)}
-                own = {"hard-wired": lambda context: context.rule, **fixed}
-                if taken := sorted(own.keys() & policies.keys()):
+                rivals = {"hard-wired": lambda context: context.rule, **fixed}
+                if taken := sorted(rivals.keys() & policies.keys()):
                     raise ValueError(f"The policy name {taken[0]!r} is taken. Choose another.")
-                own |= {n: _checked(n, policy, arms) for n, policy in policies.items()}
-                self.gates[name, place] = min(count, monitors or count), own
+                rivals |= {n: _checked(n, policy, arms) for n, policy in policies.items()}
+                self.gates[name, place] = min(count, monitors or count), rivals
 
     def _pass(self, state: GameState, x: Inputs, mask: Array | None, script: Script | None) -> Pass:
         return training_pass(self.game, state, x, mask, script)
 
     def empty(self) -> tuple[Sum, list[Sum]]:
-        sums = [Sum.zeros((count, len(own)), float) for count, own in self.gates.values()]
+        sums = [Sum.zeros((count, len(rivals)), float) for count, rivals in self.gates.values()]
         return Sum.zeros((), float), sums
 
     def record(self, totals: tuple[Sum, list[Sum]], played: Round) -> tuple[Sum, list[Sum]]:
@@ -86,13 +88,18 @@ class Evaluator:
             paid = sum(each.reshape(len(real), -1).sum(axis=1) for each in prices)
             return self.game.error(forward.outputs, y) + paid
 
-        for ((name, place), (count, own)), total in zip(self.gates.items(), totals[1], strict=True):
+        for ((name, place), (count, rivals)), total in zip(
+            self.gates.items(), totals[1], strict=True
+        ):
 
             def advantage(
-                pair: Array, name: str = name, place: int = place, own: Any = own
+                pair: Array,
+                name: str = name,
+                place: int = place,
+                rivals: dict[str, Policy] = rivals,
             ) -> Array:
-                def policy(context: Any) -> Array:
-                    arms = [jnp.asarray(each(context), jnp.int32) for each in own.values()]
+                def policy(context: Context) -> Array:
+                    arms = [jnp.asarray(each(context), jnp.int32) for each in rivals.values()]
                     return jnp.stack(arms)[pair[1]]
 
                 cues = [Cue(override=Override(place, pair[0], policy))] * len(actual.calls[name])
@@ -100,21 +107,21 @@ class Evaluator:
                 saved = cost(actual, name, place, pair[0]) - cost(other, name, place, pair[0])
                 return jnp.sum(jnp.where(real, saved, 0))
 
-            pairs = jnp.indices((count, len(own))).reshape(2, -1).T
+            pairs = jnp.indices((count, len(rivals))).reshape(2, -1).T
             sums.append(total.add(jax.lax.map(advantage, pairs).reshape(count, -1)))
         return totals[0].add(jnp.sum(real)), sums
 
     def regrets(self, totals: tuple[Sum, list[Sum]]) -> dict[str, list[MonitorRegret]]:
         found: dict[str, list[MonitorRegret]] = {}
-        for ((name, _), (_, own)), total in zip(self.gates.items(), totals[1], strict=True):
+        for ((name, _), (_, rivals)), total in zip(self.gates.items(), totals[1], strict=True):
             advantages = np.asarray(total.value / totals[0].value)
-            found.setdefault(name, []).append(MonitorRegret(tuple(own), advantages))
+            found.setdefault(name, []).append(MonitorRegret(tuple(rivals), advantages))
         return found
 
 
 def monitor_regret(
     game: Game,
-    rounds: Iterable[Any],
+    rounds: Iterable[Sequence[PyTree]],
     *,
     policies: Mapping[str, Policy] | None = None,
     monitors: int | None = None,

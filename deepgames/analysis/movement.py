@@ -4,9 +4,10 @@ experiments/planted_faults.py scores this rule against others, some of which rea
 """
 
 from collections.abc import Iterable, Mapping
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
+from jax.typing import ArrayLike
 
 from deepgames.units.layout import Roster
 from deepgames.units.trees import Params
@@ -23,8 +24,8 @@ class Suspect(NamedTuple):
     factor: float  # its movement over the median of the others'; 0 if it did not move
 
 
-def _norm(arrays: Iterable[Any]) -> float:
-    return float(np.sqrt(sum(np.square(np.asarray(own, np.float64)).sum() for own in arrays)))
+def _norm(arrays: Iterable[ArrayLike]) -> float:
+    return float(np.sqrt(sum(np.square(np.asarray(leaf, np.float64)).sum() for leaf in arrays)))
 
 
 def layer_norms(layers: Roster, params: Params) -> dict[str, float]:
@@ -44,16 +45,18 @@ def movements(layers: Roster, first: Params, last: Params) -> dict[str, float]:
 def against_the_rest(values: np.ndarray) -> np.ndarray:
     """Along the first axis, the log of each value less the median log of the others."""
     logs = np.log(values)
-    return logs - [np.median(np.delete(logs, own, 0), axis=0) for own in range(len(logs))]
+    return logs - [np.median(np.delete(logs, index, 0), axis=0) for index in range(len(logs))]
 
 
 def suspects(layers: Roster, moved: Mapping[str, float], rounds: int) -> list[Suspect]:
     """The layers that stood still while others moved, and then the one most out of step, if any."""
-    judged = {name: own for name, own in moved.items() if layers[name].kind in JUDGED_KINDS}
-    moving = [name for name, own in judged.items() if ROUNDING < own < np.inf]
+    judged = {
+        name: movement for name, movement in moved.items() if layers[name].kind in JUDGED_KINDS
+    }
+    moving = [name for name, movement in judged.items() if ROUNDING < movement < np.inf]
     if rounds < FEWEST_ROUNDS or not moving:
         return []
-    found = [Suspect(name, 0.0) for name, own in judged.items() if own <= ROUNDING]
+    found = [Suspect(name, 0.0) for name, movement in judged.items() if movement <= ROUNDING]
     if len(moving) < FEWEST_LAYERS:
         return found
     figures = np.array([judged[name] for name in moving])

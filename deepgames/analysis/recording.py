@@ -1,19 +1,21 @@
 """What must be kept of past rounds to find some units' regret in hindsight, and finding it."""
 
 import functools
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
+from jaxtyping import PyTree
 
 from deepgames._xla.products import inner
 from deepgames.analysis.bracket import Bracket, joined
-from deepgames.analysis.gaps import chosen_units
+from deepgames.analysis.gaps import Units, chosen_units
 from deepgames.analysis.linearised import (
     MOST_FACTORED_OUTPUTS,
+    Forward,
     can_factor,
     linearise,
     room_for_slopes,
@@ -43,8 +45,8 @@ class Round(NamedTuple):
 
 
 class Tape(NamedTuple):
-    rows: dict[str, Any]
-    totals: dict[str, Any]  # each player's waking rounds, penalty paid and largest ‖w‖²
+    rows: dict[str, PyTree]
+    totals: dict[str, PyTree]  # each player's waking rounds, penalty paid and largest ‖w‖²
     filled: Array
 
 
@@ -52,7 +54,12 @@ class Recording:
     """What chosen units need of each round. Its size is known from a first round, before play."""
 
     def __init__(
-        self, game: Game, first: Round, units: Any, examples: int, factored: Collection[str] = ()
+        self,
+        game: Game,
+        first: Round,
+        units: Units | Mapping[str, Units],
+        examples: int,
+        factored: Collection[str] = (),
     ) -> None:
         if isinstance(game.adapter, BareLoss):
             raise ValueError(f"There is no regret in hindsight (PS-Pred) here: {BareLoss.WHY}.")
@@ -74,10 +81,9 @@ class Recording:
         if self.chosen:
             self._choose_forms(first, factored)
         self._shapes = jax.eval_shape(self._rows, *first)
-        rows = [own[0] for own in self._shapes.values()]
-        self.size = (
-            (size_in_bytes(rows) + self.case_size * bool(self.streamed)) * examples // round_size
-        )
+        rows = [by_example for by_example, _ in self._shapes.values()]
+        round_bytes = size_in_bytes(rows) + (self.case_size if self.streamed else 0)
+        self.size = round_bytes * examples // round_size
 
     def _choose_forms(self, first: Round, factored: Collection[str]) -> None:
         forward, params = self._forward(first.state, first.batch[0], None), first.state.params
@@ -102,12 +108,12 @@ class Recording:
                 f"{readable(budget_mb * 1e6)}. Choose fewer units or layers, or raise {key}."
             )
 
-    def _forward(self, state: GameState, x: Inputs, mask: Array | None) -> Any:
+    def _forward(self, state: GameState, x: Inputs, mask: Array | None) -> Forward:
         return lambda params: (
             training_pass(self.game, state.replace(params=params), x, mask).outputs
         )
 
-    def _rows(self, state: GameState, batch: Batch, mask: Array | None) -> dict[str, Any]:
+    def _rows(self, state: GameState, batch: Batch, mask: Array | None) -> dict[str, PyTree]:
         if not self.chosen:
             return {}
         turns = as_each_layer_saw_it(self.game, state, batch, mask)
@@ -117,10 +123,10 @@ class Recording:
         for name, (units, together) in self.chosen.items():
             state, awake = turns[name][0], turns[name][1].awake
             forward = self._forward(state, x, mask)
-            own, woke = self.layers.split(state.params)[name][:, units], awake[name][units]
+            played, woke = self.layers.split(state.params)[name][:, units], awake[name][units]
             penalty = self.penalties[name]
-            paid = jnp.zeros(len(units)) if penalty is None else jax.vmap(penalty, 1)(own)
-            squares = inner(own, own)
+            paid = jnp.zeros(len(units)) if penalty is None else jax.vmap(penalty, 1)(played)
+            squares = inner(played, played)
             if together:
                 woke, paid = woke.any(keepdims=True), paid.sum(keepdims=True)
             examples = (
@@ -166,7 +172,7 @@ class Recording:
 
     @functools.cached_property
     def products(self) -> Products:
-        def forward(params: Params, context: Any) -> Outputs:
+        def forward(params: Params, context: tuple[GameState, Inputs, Array | None]) -> Outputs:
             return self._forward(*context)(params)
 
         return Products(forward, self.game.error, self.layers)
@@ -191,17 +197,17 @@ class Recording:
             units, rounds, paid, reach = (v[places] for v in (units, rounds, paid, reach))
             examples, shares = examples and examples.of_units(places), shares[:, places]
         shares, paid = shares / rounds, paid / rounds
-        own = matrix_of(self.layers[name], start)[:, units]
+        weights = matrix_of(self.layers[name], start)[:, units]
+        woke = np.any(shares > 0, axis=0)
         rules = self.sets[name], self.penalties[name]
         if name not in self.streamed:
-            problem = Problem(examples, y, shares, paid, own, reach)  # type: ignore[arg-type]
+            problem = Problem(examples, y, shares, Room(weights, reach, paid, woke))
             return joined([solve(problem, units, self.game.error, *rules, goal, together=together)])
         found, ends = [], np.cumsum([len(case.shares) for case in cases])[:-1]
         for player, at in enumerate(np.split(np.arange(len(units)), len(paid))):
             parts = zip(cases, np.split(shares[:, player], ends), strict=True)
             waking = [case._replace(shares=part) for case, part in parts if part.any()]
-            figures: Any = own[:, at], reach[at], paid[[player]], np.array([bool(waking)])
             waking = waking or [cases[0]._replace(shares=0 * cases[0].shares)]
-            room = Room(*figures)
+            room = Room(weights[:, at], reach[at], paid[[player]], woke[[player]])
             found.append(solve_streamed(self.products, waking, name, units[at], *rules, room, goal))
         return joined(found)

@@ -2,7 +2,7 @@
 
 import functools
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -91,16 +91,13 @@ class Responses:
 
     @functools.cached_property
     def positions(self) -> dict[str, Position]:
-        def find(params: Params) -> dict[str, Position]:
-            found = {}
-            for name, w in self.layers.split(params).items():
-                charge = self.penalties[name]
-                paid = jnp.zeros_like(w[0]) if charge is None else jax.vmap(charge, 1)(w)
-                figures: Any = w, paid, squared_reach(w, self._radii, name)
-                found[name] = Position(*figures, outside(self.sets[name], w))  # type: ignore
-            return found
+        def of_layer(name: str, w: Matrix) -> tuple[Matrix, Array, Array, Array]:
+            penalty = self.penalties[name]
+            paid = jnp.zeros_like(w[0]) if penalty is None else jax.vmap(penalty, 1)(w)
+            return w, paid, squared_reach(w, self._radii, name), outside(self.sets[name], w)
 
-        return jax.device_get(quick_jit(find)(self.params))
+        find = quick_jit(lambda p: {n: of_layer(n, w) for n, w in self.layers.split(p).items()})
+        return {name: Position(*found) for name, found in jax.device_get(find(self.params)).items()}
 
     def _is_factored(self, name: str) -> bool:
         x = jax.tree.map(lambda values: values[:64], self.cases[0].context)
@@ -138,10 +135,8 @@ class Responses:
         examples, y, shares = jax.tree.map(lambda *each: np.concatenate(each), *parts)
         del parts
         shares = np.tile(shares.astype(room.start.dtype)[:, None], (1, len(room.paid)))
-        figures: Any = shares, room.paid, room.start, room.reach, room.limit
-        problem = Problem(examples, y, *figures)
         rules = self.error, self.sets[name], self.penalties[name]
-        return solve(problem, units, *rules, goal, together=together)
+        return solve(Problem(examples, y, shares, room), units, *rules, goal, together=together)
 
     def room(self, name: str, units: np.ndarray, limit: np.ndarray | None = None) -> Room:
         """A `limit`, given for all the layer's units, replaces the ball of one with no set."""
@@ -149,8 +144,7 @@ class Responses:
         if limit is not None:
             limit = limit[units].astype(w.dtype)
             reach = np.where(np.isfinite(limit), np.inf, reach).astype(reach.dtype)
-        figures: Any = w, reach, paid, np.ones(len(units), bool), limit
-        return Room(*figures)
+        return Room(w, reach, paid, np.ones(len(units), bool), limit)
 
     def _solve_group(
         self, name: str, units: np.ndarray, goal: Goal, together: bool, limit: np.ndarray | None
@@ -188,14 +182,14 @@ class Responses:
     def _mean_loss(self, params: Params) -> float:
         params = jax.device_put(params)
         with jax.default_matmul_precision("highest"):
-            parts = [self._loss(params, (own.context, own.y), own.shares) for own in self.cases]
+            parts = [self._loss(params, (case.context, case.y), case.shares) for case in self.cases]
         return float(np.sum(jax.device_get(parts), dtype=np.float64))
 
     @functools.cached_property
     def loss(self) -> float:
         return self._mean_loss(self.params)
 
-    def true_fall(self, name: str, units: Sequence[int] | np.ndarray, weights: Any) -> float:
+    def true_fall(self, name: str, units: Sequence[int] | np.ndarray, weights: np.ndarray) -> float:
         """How far the real network's error falls, its gates free, if `units` play `weights`."""
         moved = with_units(self.layers[name], self.params, units, weights)
         return self.loss - self._mean_loss(moved)

@@ -10,7 +10,7 @@ at once, with a step size and a stopping test for each.
 """
 
 import functools
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -44,17 +44,17 @@ class Goal(NamedTuple):
     tolerance: float
     bar: float = -np.inf
     slack: float = np.nan
-    worth: Any = 1.0
+    worth: float | np.ndarray = 1.0
 
 
 class Room(NamedTuple):
     """What each unit may play, besides staying in its set, and what it paid for what it did."""
 
-    start: Matrix
-    reach: Array  # [units]: with no set, the squared radius of each unit's ball
-    paid: Array  # [players]: the penalty of the weights actually played
-    woke: Array  # [players]: one that never did has no penalty
-    limit: Array | None = None  # [units]: the furthest that each may move from `start`
+    start: Matrix | np.ndarray
+    reach: Array | np.ndarray  # [units]: with no set, the squared radius of each unit's ball
+    paid: Array | np.ndarray  # [players]: the penalty of the weights actually played
+    woke: Array | np.ndarray  # [players]: one that never did has no penalty
+    limit: Array | np.ndarray | None = None  # [units]: the furthest that each may move from `start`
 
 
 class Cost(NamedTuple):
@@ -123,17 +123,19 @@ class Search(NamedTuple):
         if limit is None:
             return self._onto_set(w)
 
-        def further(carry: tuple[Array, ...]) -> tuple[Array, ...]:
+        def further(
+            carry: tuple[Array, Matrix, Array, Array],
+        ) -> tuple[Array, Matrix, Array, Array]:
             part, _, _, turn = carry
             point = self._onto_set(jnp.where(part < 1, start + part * (w - start), w))
             longer = jnp.where(limit > 0, jnp.fmin(1, part * limit / _lengths(point - start)), 0)
             return jnp.fmax(part, longer), point, jnp.any(longer > 1.001 * part), turn + 1
 
-        first: Any = jnp.fmin(1, limit / _lengths(w - start)), w, jnp.array(True), jnp.array(0)
+        first = jnp.fmin(1, limit / _lengths(w - start)), w, jnp.array(True), jnp.array(0)
         return jax.lax.while_loop(lambda carry: carry[2] & (carry[3] < 20), further, first)[1]
 
     def _support(self, directions: Matrix) -> Array:
-        most = support_by_unit(self.within, directions, self.room.reach)
+        most = support_by_unit(self.within, directions, jnp.asarray(self.room.reach))
         if (limit := self.room.limit) is None:
             return most
         nearby = jnp.sum(directions * self.room.start, axis=0) + limit * _lengths(directions)
@@ -171,7 +173,7 @@ class Search(NamedTuple):
         return cost < there - noise - 0.02 * (abs(cost) + abs(there))
 
     def first(self) -> Progress:
-        start = self.room.start
+        start = jnp.asarray(self.room.start)
         ones = jnp.ones(len(self.room.paid), start.dtype)
         return Progress(
             w=start,
@@ -250,7 +252,11 @@ class Search(NamedTuple):
 
 
 def as_bracket(
-    units: Any, ends: tuple[Array, ...], error: Error, penalty: Penalty | None, doubt: str | None
+    units: Array | np.ndarray,
+    ends: tuple[Array, ...],
+    error: Error,
+    penalty: Penalty | None,
+    doubt: str | None,
 ) -> Bracket:
     """Label what a search found. `doubt` is what a probe saw against convexity, if anything."""
     lower, upper, closed, weights, has_crossed = ends

@@ -25,11 +25,8 @@ class Problem(NamedTuple):
 
     examples: Linearised
     y: Targets
-    shares: Array  # [examples, players], summing to 1 for a player that ever woke
-    paid: Array  # [players]: the penalty of the weights actually played
-    start: Matrix
-    reach: Array  # [units]: with no set, the squared radius of each unit's ball
-    limit: Array | None = None  # [units]: the furthest that each may move from `start`
+    shares: Array | np.ndarray  # [examples, players], summing to 1 for a player that ever woke
+    room: Room
 
 
 def solve(
@@ -48,10 +45,12 @@ def solve(
     The error need be convex only `outputs_within` a set, if one is given.
     """
     rules = ByIdentity(error), ByIdentity(within), ByIdentity(penalty)
-    worth = np.broadcast_to(np.asarray(goal.worth, problem.start.dtype), problem.paid.shape)
+    worth = np.broadcast_to(
+        np.asarray(goal.worth, problem.room.start.dtype), problem.room.paid.shape
+    )
     ends = _compiled()(rules, together, goal._replace(worth=worth), problem)
     doubt = doubt_about_error(error, problem.examples.outputs, problem.y, outputs_within)
-    doubt = doubt or doubt_about_penalty(penalty, problem.start, within)
+    doubt = doubt or doubt_about_penalty(penalty, problem.room.start, within)
     return as_bracket(units, ends, error, penalty, doubt)
 
 
@@ -64,13 +63,11 @@ def _solve(
     rules: tuple[ByIdentity, ...], together: bool, goal: Goal, problem: Problem
 ) -> tuple[Array, ...]:
     error, within, penalty = (rule.value for rule in rules)
-    examples, y, shares = problem.examples, problem.y, problem.shares
+    examples, y, shares = problem.examples, problem.y, jnp.asarray(problem.shares)
     before, smoothed = error(examples.outputs, y), getattr(error, "smoothed", None)
-    eps = jnp.finfo(problem.start.dtype).eps
+    eps = jnp.finfo(problem.room.start.dtype).eps
     rounding = 8 * eps * jnp.sum(shares * jnp.abs(before)[:, None], axis=0)
-    woke = jnp.any(shares > 0, axis=0)
-    room = Room(problem.start, problem.reach, problem.paid, woke, problem.limit)
-    search = Search(within, penalty, together, room, goal)
+    search = Search(within, penalty, together, problem.room, goal)
 
     def costs(w: Matrix, smoothing: Array) -> tuple[Array, Array]:
         change = examples.change(w)

@@ -22,14 +22,14 @@ from deepgames.units.layout import Matrix, Roster
 from deepgames.units.ledger import ByIdentity
 from deepgames.units.on_host import matrix_of, with_units
 from deepgames.units.sets import ActionSet
-from deepgames.units.trees import Error, Outputs, Params, Penalty, Targets
+from deepgames.units.trees import Error, Inputs, Outputs, Params, Penalty, Targets, Updates
 
 
 class Case(NamedTuple):
     """A batch, and the weights at which the network is frozen for it."""
 
     params: Params
-    context: Any  # whatever else the forward pass needs
+    context: Inputs  # whatever else the forward pass needs
     y: Targets
     shares: np.ndarray  # each example's weight in the loss
 
@@ -45,20 +45,22 @@ class Products:
     """One compiled pass that serves every unit of every layer."""
 
     def __init__(
-        self, forward: Callable[[Params, Any], Outputs], error: Error, layers: Roster
+        self, forward: Callable[[Params, Inputs], Outputs], error: Error, layers: Roster
     ) -> None:
         self.forward, self.error, self.layers = forward, error, layers
         self._compiled, self._doubts = quick_jit(self._pass, brief=False), list[str | None]()
 
-    def _pass(self, case: Case, move: Params, smoothing: Array, tangents: Array) -> Any:
+    def _pass(
+        self, case: Case, move: Params, smoothing: Array, tangents: Array
+    ) -> tuple[Updates, Array, Array]:
         outputs, pull = jax.vjp(lambda params: self.forward(params, case.context), case.params)
         # Transposing the backward pass, unlike `jax.jvp`, also works through a `custom_vjp`.
         change = jax.vjp(pull, jax.tree.map(jnp.zeros_like, outputs))[1]((move,))[0]
-        before, pull_error = jax.vjp(lambda own: self.error(own, case.y), outputs)
+        before, pull_error = jax.vjp(lambda values: self.error(values, case.y), outputs)
         slopes = jax.tree.leaves(pull_error(jnp.ones_like(before)))
         smoothed = getattr(self.error, "smoothed", None)
 
-        def costs(change: Outputs) -> tuple[Array, Any]:
+        def costs(change: Outputs) -> tuple[Array, Array]:
             moved = jax.tree.map(jnp.add, outputs, change)
             pairs = zip(slopes, jax.tree.leaves(change), strict=True)
             linear = sum((a * b).reshape(len(before), -1).sum(axis=1) for a, b in pairs)
@@ -107,15 +109,20 @@ class Products:
 
 
 def _turn(
-    rules: tuple[ByIdentity, ...], together: bool, room: Room, goal: Goal, last: Any
+    rules: tuple[ByIdentity, ...],
+    together: bool,
+    room: Room,
+    goal: Goal,
+    last: tuple[Progress, Matrix, Cost] | None,
 ) -> tuple[Progress, Matrix, Array, tuple[Array, ...]]:
-    search = Search(*(rule.value for rule in rules), together, room, goal)  # type: ignore[call-arg]
+    within, penalty = (rule.value for rule in rules)
+    search = Search(within, penalty, together, room, goal)
     s = search.first() if last is None else search.absorb(*last)
     return s, search.propose(s), search.is_open(s), search.ends(s)
 
 
 @functools.cache
-def _compiled() -> Callable[..., Any]:
+def _compiled() -> Callable[..., tuple[Progress, np.ndarray, Array, tuple[Array, ...]]]:
     return quick_jit(_turn, static_argnames="together")
 
 

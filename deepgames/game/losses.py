@@ -16,12 +16,12 @@ from jax.typing import ArrayLike
 from deepgames._xla.products import inner
 from deepgames.game.batches import one_loss_an_example
 from deepgames.units.layout import Layout, Matrix, check_unit, roster
-from deepgames.units.trees import Apply, Batch, Error, Index, Params
+from deepgames.units.trees import Apply, Batch, Error, Index, Params, batch_size
 
 Which = Literal["pred", "grad"]
 
 
-class _Frozen:
+class _Losses:
     def __init__(
         self,
         apply: Apply,
@@ -37,26 +37,26 @@ class _Frozen:
         self.game, self.layers = game, roster(params, layout=layout)
         self.weights = self.layers.split(params)
         self.outputs = lambda changed: apply(self.layers.join(self.weights | changed), x)
-        examples = len(jax.tree.leaves(x)[0])
+        examples = batch_size(x)
         self.mean = lambda outputs: jnp.mean(one_loss_an_example(error, outputs, y, examples))
 
     def layer_loss(self, layer: str) -> Callable[[Matrix], Array]:
-        own = self.weights[self.layers.layer(layer).name]
+        played = self.weights[self.layers.layer(layer).name]
         if self.game == "grad":
-            g = jax.grad(lambda w: self.mean(self.outputs({layer: w})))(own)
-            return lambda w: jnp.sum(g * _shaped(w, own.shape, layer))
-        outputs, push = jax.linearize(lambda w: self.outputs({layer: w}), own)
+            g = jax.grad(lambda w: self.mean(self.outputs({layer: w})))(played)
+            return lambda w: jnp.sum(g * _shaped(w, played.shape, layer))
+        outputs, push = jax.linearize(lambda w: self.outputs({layer: w}), played)
 
         def loss(w: Matrix) -> Array:
-            change = push(_shaped(w, own.shape, layer).astype(own.dtype) - own)
+            change = push(_shaped(w, played.shape, layer).astype(played.dtype) - played)
             return self.mean(jax.tree.map(jnp.add, outputs, change))
 
         return loss
 
     def unit_loss(self, layer: str) -> Callable[[Index, Array], Array]:
-        loss, own = self.layer_loss(layer), self.weights[layer]
-        others = own if self.game == "pred" else jnp.zeros_like(own)
-        return lambda unit, w: loss(others.at[:, unit].set(_shaped(w, own.shape[:1], layer)))
+        loss, played = self.layer_loss(layer), self.weights[layer]
+        others = played if self.game == "pred" else jnp.zeros_like(played)
+        return lambda unit, w: loss(others.at[:, unit].set(_shaped(w, played.shape[:1], layer)))
 
 
 def _shaped(w: ArrayLike, shape: tuple[int, ...], layer: str) -> Array:
@@ -110,9 +110,9 @@ def unit_loss(
     Reference: Balduzzi, "Deep Online Convex Optimization by Putting Forecaster to Sleep", 2015,
     Definition 5.
     """
-    frozen = _Frozen(apply, error, params, batch, game, layout)
-    check_unit(layer, unit, frozen.layers.layer(layer).units)
-    loss = frozen.unit_loss(layer)
+    losses = _Losses(apply, error, params, batch, game, layout)
+    check_unit(layer, unit, losses.layers.layer(layer).units)
+    loss = losses.unit_loss(layer)
     return lambda w: loss(unit, w)
 
 
@@ -156,7 +156,7 @@ def layer_loss(
     Reference: Balduzzi, "Deep Online Convex Optimization by Putting Forecaster to Sleep", 2015,
     Definition 5.
     """
-    return _Frozen(apply, error, params, batch, game, layout).layer_loss(layer)
+    return _Losses(apply, error, params, batch, game, layout).layer_loss(layer)
 
 
 def unit_losses(
@@ -198,14 +198,14 @@ def unit_losses(
     Reference: Balduzzi, "Deep Online Convex Optimization by Putting Forecaster to Sleep", 2015,
     Definition 5.
     """
-    frozen = _Frozen(apply, error, params, batch, game, layout)
-    tried = frozen.layers.split(deviations)
+    losses = _Losses(apply, error, params, batch, game, layout)
+    tried = losses.layers.split(deviations)
     if game == "grad":
-        grads = jax.grad(lambda weights: frozen.mean(frozen.outputs(weights)))(frozen.weights)
+        grads = jax.grad(lambda weights: losses.mean(losses.outputs(weights)))(losses.weights)
         return {name: inner(grads[name], tried[name]) for name in tried}
 
     def by_unit(layer: str) -> Array:
-        loss, columns = frozen.unit_loss(layer), tried[layer].T
+        loss, columns = losses.unit_loss(layer), tried[layer].T
         return jax.lax.map(lambda a: loss(*a), (jnp.arange(len(columns)), columns), batch_size=8)
 
     return {name: by_unit(name) for name in tried}

@@ -1,18 +1,19 @@
 """Telling a game's Sleep Monitors how their choices went."""
 
 from collections.abc import Callable
-from typing import Any
 
 import jax
 import jax.numpy as jnp
 from flax import traverse_util
 from jax import Array
 
+from deepgames.monitors.interface import Choice
 from deepgames.network.layer import MONITORS, Cue, monitor_slot
 from deepgames.network.passes import Calls, Pass, Script
+from deepgames.units.trees import Variables
 
 
-def choices(calls: Calls) -> dict[str, list[Any]]:
+def choices(calls: Calls) -> dict[str, list[Choice]]:
     """Each layer's `Choice`s, one for each monitored gate and call."""
     found = {n: [d.choice for c in made for d in c.decisions.values()] for n, made in calls.items()}
     return {name: made for name, made in found.items() if made}
@@ -33,7 +34,7 @@ def _deltas(calls: Calls, total_loss: Callable[[Script], Array]) -> dict[str, li
 
 def teach_monitors(
     forward: Pass, losses: Array, mask: Array | None, total_loss: Callable[[Script], Array]
-) -> dict[str, Any]:
+) -> Variables:
     """The model's collections, after each monitor has learnt from each example's outcome."""
     if not choices(forward.calls):
         return forward.collections

@@ -6,17 +6,19 @@ Zinkevich and Schuurmans, "Formalizing Anthropomorphism: A Study in Deep Neural 
 utilities are sums over the examples.
 """
 
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
 from jax import Array
 from jax.flatten_util import ravel_pytree
+from jaxtyping import PyTree
 
 from deepgames.game.added_losses import Penalties
 from deepgames.game.game import Game
 from deepgames.game.state import GameState, round_keys
 from deepgames.network.frozen import Frozen, freeze
+from deepgames.network.layer import Moves
 from deepgames.network.zanni import Move
 from deepgames.units.fitness import require_fit
 from deepgames.units.layout import Layout, by_layer, layout_of, roster
@@ -26,7 +28,7 @@ from deepgames.units.trees import Batch, Error, OptState, Params, Targets
 __all__ = ["Move", "ZanniGame", "antagonist", "protagonist_utilities", "zanni_utilities"]
 
 
-def _is_move(node: Any) -> bool:
+def _is_move(node: object) -> bool:
     return isinstance(node, Move)
 
 
@@ -35,7 +37,7 @@ def _utility(played: Move, best: Move) -> Array:
     return -jnp.sum((played.slope - best.slope) ** 2) - jnp.sum((offsets[0] - offsets[1]) ** 2)
 
 
-def zanni_utilities(frozen: Frozen) -> dict[str, Any]:
+def zanni_utilities(frozen: Frozen) -> dict[str, PyTree[Array]]:
     """Each zanni's utility: minus the squared distance of its move from the gate's tangent.
 
     Args:
@@ -86,9 +88,9 @@ def protagonist_utilities(
     losses = error(frozen.outputs(), y)
     weights = roster(frozen.params, layout=layout_of(frozen, layout)).split(frozen.params)
     utilities = {name: jnp.full(w.shape[1], -jnp.sum(losses)) for name, w in weights.items()}
-    for name, own in by_layer(penalty, weights, "penalty").items():
-        if own is not None:
-            utilities[name] -= len(losses) * jax.vmap(own, 1)(weights[name])
+    for name, charge in by_layer(penalty, weights, "penalty").items():
+        if charge is not None:
+            utilities[name] -= len(losses) * jax.vmap(charge, 1)(weights[name])
     return utilities
 
 
@@ -119,7 +121,7 @@ def antagonist(frozen: Frozen, error: Error, y: Targets) -> Error:
 
 class ZanniState(NamedTuple):
     protagonists: GameState
-    moves: Any  # as in `Frozen.moves`
+    moves: dict[str, tuple[Moves, ...]]
     learners: list[OptState]
 
     @property
@@ -175,7 +177,7 @@ class ZanniGame:
         """The network as everybody plays it at `state`."""
         return self._best_responding(state.protagonists).replace(moves=state.moves)
 
-    def step(self, state: ZanniState) -> tuple[ZanniState, dict[str, Any]]:
+    def step(self, state: ZanniState) -> tuple[ZanniState, dict[str, PyTree[Array]]]:
         """One round from `state`. It adds the zannis' total "zanni_utility" to the metrics."""
         ideal = self._best_responding(state.protagonists)
         observed = self.game.observe(state.protagonists, self.batch, moves=state.moves)

@@ -57,12 +57,12 @@ def _exponential(
     scaled = scaling(loss_range)
 
     def init(arms: int, _: int) -> WeightsState:
-        experts = len(policies) + with_constants * arms
+        experts = len(policies) + (arms if with_constants else 0)
         return WeightsState(jnp.zeros(experts), jnp.zeros((), jnp.int32), jnp.eye(arms))
 
     def advice(state: WeightsState, context: Context) -> Array:
         rows = [_advice_of(policy, context, state.constant_advice)[None] for policy in policies]
-        return jnp.concatenate(rows + [state.constant_advice] * with_constants)
+        return jnp.concatenate([*rows, state.constant_advice] if with_constants else rows)
 
     def choose(state: WeightsState, context: Context, key: Array | None) -> Choice:
         experts, arms = len(state.estimates), len(state.constant_advice)

@@ -43,9 +43,11 @@ def _descend(
 ) -> ModelState:
     """Update the weights and optimiser state of the arms in `awake`, and leave the others alone."""
 
-    def move(g: Array, own: OptState, w: Array, is_awake: Array) -> tuple[Array, OptState]:
-        update, after = player.update(g, own, w)
-        return jax.tree.map(lambda a, b: jnp.where(is_awake, a, b), (w + update, after), (w, own))
+    def move(g: Array, learner: OptState, w: Array, is_awake: Array) -> tuple[Array, OptState]:
+        update, after = player.update(g, learner, w)
+        return jax.tree.map(
+            lambda a, b: jnp.where(is_awake, a, b), (w + update, after), (w, learner)
+        )
 
     weights, players = jax.vmap(move)(grads, state.players, state.weights, awake)
     return ModelState(weights, players, optax.safe_increment(state.rounds), state.baseline)
@@ -146,15 +148,17 @@ def softmax_policy(
         return jax.nn.softmax(scores + prior * (jnp.arange(len(scores)) == context.rule))
 
     def choose(state: ModelState, context: Context, key: Array | None) -> Choice:
-        own = policy(state, context)
-        return sample((1 - exploration) * own + exploration / len(own), key, jnp.argmax(own))
+        chances = policy(state, context)
+        return sample(
+            (1 - exploration) * chances + exploration / len(chances), key, jnp.argmax(chances)
+        )
 
     def learn(state: ModelState, context: Context, choice: Choice, loss: Array) -> ModelState:
-        own, surprise = policy(state, context), scaled(loss) - state.baseline
-        importance = own[choice.arm] / choice.probabilities[choice.arm]
-        direction = jax.nn.one_hot(choice.arm, len(own)) - own
+        chances, surprise = policy(state, context), scaled(loss) - state.baseline
+        importance = chances[choice.arm] / choice.probabilities[choice.arm]
+        direction = jax.nn.one_hot(choice.arm, len(chances)) - chances
         grads = importance * surprise * jnp.outer(direction, with_bias(context))
-        state = _descend(player, state, grads, jnp.ones(len(own), bool))
+        state = _descend(player, state, grads, jnp.ones(len(chances), bool))
         return state._replace(baseline=state.baseline + surprise / jnp.minimum(state.rounds, 100))
 
     return Monitor(lambda arms, features: _start(player, arms, features), choose, learn)

@@ -111,8 +111,8 @@ def linucb(width: float = 1.0, ridge: float = 1.0, loss_range: Sequence[float] =
 
     def choose(state: Ridge, context: Context, key: Array | None) -> Choice:
         x = with_bias(context)
-        hopes = state.predict(x) + width * state.uncertainty(x)
-        return sample(_evenly_among_best(hopes), key, jnp.argmax(state.predict(x)))
+        upper_bounds = state.predict(x) + width * state.uncertainty(x)
+        return sample(_evenly_among_best(upper_bounds), key, jnp.argmax(state.predict(x)))
 
     return _with_ridges(choose, ridge, loss_range)
 

@@ -1,10 +1,11 @@
 """Monitors with no network, and their regret over seeds."""
 
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
 from jax import Array
+from jaxtyping import PyTree
 
 from deepgames.monitors.interface import Choice, Context, Monitor, MonitorState, by_arm, start
 
@@ -63,7 +64,7 @@ def play(
 
     def one_round(
         state: MonitorState, seen: tuple[Context, Array, Array]
-    ) -> tuple[MonitorState, Any]:
+    ) -> tuple[MonitorState, PyTree[Array]]:
         context, losses, key = seen
         choice = monitor.choose(state, context, key)
         loss = by_arm(losses, choice.arm)

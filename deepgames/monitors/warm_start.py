@@ -51,12 +51,12 @@ def from_rule(monitor: Monitor, examples: int) -> Monitor:
     require_count("examples", examples)
 
     def choose(state: HandoverState, context: Context, key: Array | None) -> Choice:
-        own_key, key = (None, None) if key is None else jax.random.split(key)
-        own = monitor.choose(state.monitor, context, own_key)
+        inner_key, key = (None, None) if key is None else jax.random.split(key)
+        inner = monitor.choose(state.monitor, context, inner_key)
         trust = jnp.minimum(state.examples.astype(float) / float(examples), 1)
-        rule = jax.nn.one_hot(context.rule, len(own.probabilities))
-        greedy = jnp.where(trust < 0.5, context.rule, own.arm)
-        return sample((1 - trust) * rule + trust * own.probabilities, key, greedy)
+        rule = jax.nn.one_hot(context.rule, len(inner.probabilities))
+        greedy = jnp.where(trust < 0.5, context.rule, inner.arm)
+        return sample((1 - trust) * rule + trust * inner.probabilities, key, greedy)
 
     def learn(state: HandoverState, context: Context, choice: Choice, loss: Array) -> HandoverState:
         learnt = monitor.learn(state.monitor, context, choice, loss)

@@ -10,6 +10,7 @@ import jax.numpy as jnp
 from deepgames._xla.jaxprs import Equation, Program, Rule, bind, called, evaluate
 from deepgames.network.zanni import OWN_GATE
 from deepgames.reading.origins import GATE
+from deepgames.units.trees import Inputs, Outputs
 
 # Operations that only move values about. Where one also reads indices or a predicate, the slice
 # picks out the operands that are values.
@@ -72,14 +73,14 @@ def follow(
     return evaluate(program, arguments, rule)
 
 
-def why_not_affine(function: Callable[[Any], Any], x: Any) -> str | None:
+def why_not_affine(function: Callable[[Inputs], Outputs], x: Inputs) -> str | None:
     """None if a function is affine in `x`, and in the pre-activations that it names."""
     is_float = [jnp.issubdtype(leaf.dtype, jnp.floating) for leaf in jax.tree.leaves(x)]
 
-    def nothing(eqn: Any, _: list[Any]) -> list[Any]:
+    def nothing(eqn: Equation, _: list[Any]) -> list[Any]:
         return [None] * len(eqn.outvars)
 
-    def from_layers(eqn: Any, inputs: list[Any]) -> list[Any]:
+    def from_layers(eqn: Equation, inputs: list[Any]) -> list[Any]:
         is_component = eqn.primitive.name == "name" and eqn.params["name"] != GATE
         # Signals start at the first lookup or product, if the inputs are tokens.
         is_start = not any(is_float) and eqn.primitive.name in ("gather", "dot_general")

@@ -2,11 +2,11 @@
 
 import dataclasses
 from collections.abc import Sequence
-from typing import Any
 
 import flax.linen as nn
 import jax.numpy as jnp
 from jax import Array
+from jax.typing import DTypeLike
 
 from deepgames.network.layer import Layer
 from deepgames.network.zanni import Gate
@@ -46,19 +46,16 @@ class Network(nn.Module):
 
     nodes: Sequence[Node]
     outputs: Sequence[str]
-    dtype: Any = None  # in which to compute; parameters and outputs keep their own
+    dtype: DTypeLike | None = None  # in which to compute; parameters and outputs keep their own
     precision: str | None = None  # of the layers' matrix products
 
     @nn.compact
     def __call__(self, x: Array) -> Array:
-        values: dict[Any, Any] = {
-            INPUT: x if self.dtype is None else x.astype(self.dtype),
-            None: None,
-        }
+        values = {INPUT: x if self.dtype is None else x.astype(self.dtype)}
         for node in self.nodes:
             joined = _join(node, [values[source] for source in node.sources])
             affine = node.affine and node.affine.clone(dtype=self.dtype, precision=self.precision)
             layer = Layer(affine, node.gates, name=node.name)
-            values[node.name] = layer(joined, values[node.plus])
+            values[node.name] = layer(joined, None if node.plus is None else values[node.plus])
         outputs = jnp.concatenate([_flat(values[name]) for name in self.outputs], axis=-1)
         return outputs if self.dtype is None else outputs.astype(x.dtype)

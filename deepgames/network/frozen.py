@@ -50,7 +50,7 @@ class Frozen(struct.PyTreeNode):
     def outputs(self, params: Params | None = None) -> Outputs:
         """The outputs at the weights `params`, by default its own. No gate opens or shuts."""
         frozen = self if params is None else self.replace(params=params)
-        if self.anchor is None:
+        if frozen.anchor is None:
             return frozen_pass(frozen).outputs
         return Held(_trace(frozen), frozen.anchor, (frozen.params, frozen.x)).outputs()
 

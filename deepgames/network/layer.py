@@ -2,7 +2,7 @@
 
 import contextlib
 import contextvars
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 import flax.linen as nn
@@ -14,6 +14,7 @@ from jax.ad_checkpoint import checkpoint_name
 
 from deepgames._xla.dense import joint_gradient_hooks
 from deepgames._xla.windows import convolution_by, patches_are_faster
+from deepgames.monitors.interface import Context
 from deepgames.network.gates.chance import DropConnect, Dropout
 from deepgames.network.gates.monitored import Decision, Monitored
 from deepgames.network.gates.rectifiers import NoisyRectifier
@@ -47,7 +48,7 @@ class Override(NamedTuple):
 
     gate: int
     monitor: Array
-    policy: Any
+    policy: Callable[[Context], Array]
 
 
 class Cue(NamedTuple):
@@ -162,8 +163,10 @@ class Layer(nn.Module):
     def _consult(
         self, gate: Monitored, index: int, inputs: Array, z: Array, key: Array | None, cue: Cue
     ) -> tuple[Move, Decision]:
-        own: list[Any] = [self.get_variable("params", role) for role in ("kernel", "bias")]
-        rows = [leaf.reshape(-1, leaf.shape[-1]) for leaf in jax.tree.leaves(own)]
+        params: list[Array | None] = [
+            self.get_variable("params", role) for role in ("kernel", "bias")
+        ]
+        rows = [leaf.reshape(-1, leaf.shape[-1]) for leaf in jax.tree.leaves(params)]
         weights = jnp.concatenate(rows or [jnp.zeros((0, z.shape[-1]))])
         context = jax.lax.stop_gradient(gate.contexts(inputs, z, weights))
         if self.is_initializing():
@@ -179,7 +182,9 @@ class Layer(nn.Module):
         return gate.carry_out(context, choice, z)
 
     @nn.nowrap
-    def _preactivations(self, x: Array, move_of: Any, spell_out: bool) -> tuple[Array, Array]:
+    def _preactivations(
+        self, x: Array, move_of: Callable[[int, Array], Move | None], spell_out: bool
+    ) -> tuple[Array, Array]:
         """With what each component sees: a convolution's patches, or else the inputs."""
         on_edges = [i for i, gate in enumerate(self.gates) if isinstance(gate, DropConnect)]
         affine = self.affine

@@ -171,7 +171,7 @@ class Equinox:
         module, self.state = module if isinstance(module, tuple) else (module, None)
         self.takes_key = "key" in inspect.signature(module.__call__).parameters
         self.indices = self._parts(module, eqx.nn.StateIndex)
-        self.axis = next((own.axis_name for own in self._parts(module, eqx.nn.BatchNorm)), None)
+        self.axis = next((norm.axis_name for norm in self._parts(module, eqx.nn.BatchNorm)), None)
         self.takes_padding = self.axis is None
         if self.indices and self.state is None:
             # This names each part of the state by its place, so that it is the same in every build.

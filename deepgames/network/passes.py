@@ -1,6 +1,7 @@
 """One forward pass of any Linen model, with what its layers did."""
 
 from collections.abc import Mapping, Sequence
+from contextlib import AbstractContextManager
 from typing import Any, NamedTuple
 
 import flax.linen as nn
@@ -27,7 +28,7 @@ def script_of(
 ) -> dict[str, list[Cue]]:
     """A script tells each call of a layer what to do otherwise. This one has it play `moves`."""
     return {
-        name: [Cue(own, spell_out=spell_out) for own in calls]
+        name: [Cue(played, spell_out=spell_out) for played in calls]
         for name, calls in (moves or {}).items()
     }
 
@@ -40,7 +41,7 @@ def random_streams(key: Array | None) -> dict[str, Array]:
     return {name: jax.random.fold_in(key, index) for index, name in enumerate(names)}
 
 
-def _watch_batch_norm(mask: Array | None, per_example: str | None) -> Any:
+def _watch_batch_norm(mask: Array | None, per_example: str | None) -> AbstractContextManager[None]:
     def intercept(call: Any, args: Any, kwargs: Any, context: Any) -> Any:
         module = context.module
         if isinstance(module, nn.BatchNorm) and context.method_name == "__call__":

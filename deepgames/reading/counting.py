@@ -12,7 +12,7 @@ from jax.lax import GatherScatterMode
 
 from deepgames._xla.products import column_sums
 from deepgames.reading.graph import Node
-from deepgames.reading.layers import Layer, index_source
+from deepgames.reading.layers import ReadLayer, index_source
 from deepgames.reading.operations import PRODUCTS
 from deepgames.reading.running import Arrays
 from deepgames.reading.views import Pick, View
@@ -53,7 +53,7 @@ def _picked(pick: Pick, view: View, arrays: Arrays, steps: np.ndarray, units: in
     return numbers.reshape([sizes.get(axis, 1) for axis in range(len(view.shape))])
 
 
-def picked_units(layer: Layer, view: View, arrays: Arrays) -> Any:
+def picked_units(layer: ReadLayer, view: View, arrays: Arrays) -> Any:
     """What all of a view's lookups add to units' numbers."""
     strides = layer.unit_strides
     return sum(
@@ -76,7 +76,7 @@ def _add_by_unit(totals: Array, numbers: Any, values: Array) -> Array:
 
 def count_passing(
     totals: Array,
-    layer: Layer,
+    layer: ReadLayer,
     view: View,
     passing: Array,
     arrays: Arrays,
@@ -92,7 +92,7 @@ def count_passing(
 
 
 def count_components(
-    totals: Array, layer: Layer, view: View, weight: Array, turns: Mapping[Node, Array]
+    totals: Array, layer: ReadLayer, view: View, weight: Array, turns: Mapping[Node, Array]
 ) -> Array:
     """A unit that is looked up has a component wherever it might have been."""
     strides = layer.unit_strides

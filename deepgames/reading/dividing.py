@@ -7,7 +7,7 @@ from typing import get_args
 import jax
 import numpy as np
 
-from deepgames.reading.layers import Layer
+from deepgames.reading.layers import ReadLayer
 from deepgames.reading.operations import dot_axes
 from deepgames.reading.roles import find_roles
 from deepgames.reading.trace import Trace
@@ -31,7 +31,7 @@ from deepgames.units.layout import (
 from deepgames.units.trees import Params
 
 
-def _groups(layer: Layer) -> tuple[int, ...]:
+def _groups(layer: ReadLayer) -> tuple[int, ...]:
     """The axes along which a product's units have different inputs."""
     axes = set[int]()
     for use in layer.uses if layer.kind in ("dense", "convolution") else ():
@@ -42,7 +42,7 @@ def _groups(layer: Layer) -> tuple[int, ...]:
     return tuple(axis for axis in layer.unit_axes if axis in axes)
 
 
-def _depth_axes(layer: Layer, trace: Trace) -> tuple[int, ...]:
+def _depth_axes(layer: ReadLayer, trace: Trace) -> tuple[int, ...]:
     """The axes that a scan slices, or that a loop's counter picks from."""
     tables = [table for use in layer.uses for _, table in use.weights.turns]
     for use in layer.uses:
@@ -98,13 +98,16 @@ def _read_entries(trace: Trace, params: Params, apart: Collection[str]) -> dict[
         )
     unread = [index for index in trace.unread if index not in biases]
     for name in dict.fromkeys(names[index][0] for index in unread):
-        own = {names[i][1]: leaf(i, names[i][1], ()) for i in unread if names[i][0] == name}
-        if list(own) == ["bias"]:
-            name, own = own["bias"].path, {"leaf": dataclasses.replace(own["bias"], role="leaf")}
+        by_role = {names[i][1]: leaf(i, names[i][1], ()) for i in unread if names[i][0] == name}
+        if list(by_role) == ["bias"]:
+            name, by_role = (
+                by_role["bias"].path,
+                {"leaf": dataclasses.replace(by_role["bias"], role="leaf")},
+            )
         try:
-            entry = entry_by_names(name, own, None)
+            entry = entry_by_names(name, by_role, None)
         except ValueError:  # the names do not say what its units are either
-            entry = entry_by_names(name, own, ())
+            entry = entry_by_names(name, by_role, ())
         entries[name] = dataclasses.replace(entry, kind="unread", role="other")
     return dict(sorted(entries.items(), key=lambda item: item[1].leaves[0].index))
 

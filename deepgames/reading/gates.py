@@ -153,7 +153,7 @@ class Gates:
         """Whether the node shuts some components of that operand."""
         others = [self._origins[v] for at, v in enumerate(node.inputs) if at != place]
         if node.name in ("dot_general", "gather", "dynamic_slice"):
-            return any(Origin.ROUTED in own and Origin.FLOOR not in own for own in others)
+            return any(Origin.ROUTED in origin and Origin.FLOOR not in origin for origin in others)
         if node.name == "select_n" and self._is_bent(node):
             return False
         if node.name in ("mul", "select_n"):
@@ -249,10 +249,10 @@ class Gates:
             ]
 
         # The operation's own derivative says what passes, so a straight-through one shuts nothing.
-        def results(own: Array) -> list[Array]:
-            made = bind(node.eqn, [*inputs[:place], own, *inputs[place + 1 :]])
+        def results(varied: Array) -> list[Array]:
+            made = bind(node.eqn, [*inputs[:place], varied, *inputs[place + 1 :]])
             return [x for x, value in zip(made, node.outputs, strict=True) if value.is_float]
 
         pairs = zip(after, node.outputs, strict=True)
-        flags = [own.astype(value.dtype) for own, value in pairs if value.is_float]
+        flags = [passed.astype(value.dtype) for passed, value in pairs if value.is_float]
         return jax.vjp(results, inputs[place])[1](flags)[0] != 0

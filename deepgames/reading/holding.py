@@ -5,7 +5,7 @@ results are affine in the weights of any one layer that a path meets only once.
 """
 
 import functools
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
 import jax
@@ -18,8 +18,8 @@ from deepgames._xla.jaxprs import bind
 from deepgames.reading import operations as ops
 from deepgames.reading.counting import unit_numbers
 from deepgames.reading.gates import Paths
-from deepgames.reading.graph import Node, Value
-from deepgames.reading.layers import Layer
+from deepgames.reading.graph import Node
+from deepgames.reading.layers import ReadLayer
 from deepgames.reading.running import Arrays, Notes, Runner
 from deepgames.reading.trace import Trace
 from deepgames.reading.uses import Use
@@ -33,27 +33,13 @@ class Pair(NamedTuple):
     now: Any
 
 
-class _Then(Mapping[Value, Any]):
-    def __init__(self, pairs: Arrays) -> None:
-        self.pairs = pairs
-
-    def __getitem__(self, value: Value) -> Any:
-        return self.pairs[value].then
-
-    def __iter__(self) -> Iterator[Value]:
-        return iter(self.pairs)
-
-    def __len__(self) -> int:
-        return len(self.pairs)
-
-
 def _along_tangent(node: Node, inputs: list[Pair], results: list[Any]) -> list[Any]:
     places = [at for at, value in enumerate(node.inputs) if value.is_float]
     floats = [at for at, value in enumerate(node.outputs) if value.is_float]
 
     def operation(*given: Array) -> list[Array]:
-        own = dict(zip(places, given, strict=True))
-        made = bind(node.eqn, [own.get(at, pair.then) for at, pair in enumerate(inputs)])
+        varied = dict(zip(places, given, strict=True))
+        made = bind(node.eqn, [varied.get(at, pair.then) for at, pair in enumerate(inputs)])
         return [made[at] for at in floats]
 
     typed = [Pair(*(jnp.asarray(x, node.inputs[at].dtype) for x in inputs[at])) for at in places]
@@ -104,7 +90,7 @@ class HeldLayer(Held):
     A pre-activation is a unit's weights times its inputs, with its bias.
     """
 
-    def __init__(self, trace: Trace, then: Point, now: Point, layer: Layer, name: str) -> None:
+    def __init__(self, trace: Trace, then: Point, now: Point, layer: ReadLayer, name: str) -> None:
         super().__init__(trace, then, now)
         self.layer, self.uses = layer, {f"{n}": use for n, use in enumerate(layer.uses)}
         self._name = name
@@ -191,9 +177,9 @@ class HeldLayer(Held):
         for key, use in self.uses.items():
             if use.node.scans == scans and not notes.probes:
                 kept[f"z {key}"] = arrays[use.output].now
-                kept[f"awake {key}"] = self.trace.gates.passing(
-                    use.output, Paths.ALL, _Then(arrays), {}
-                )
+                gates = self.trace.gates
+                then = {v: arrays[v].then for v in gates.watched(use.output, Paths.ALL)}
+                kept[f"awake {key}"] = gates.passing(use.output, Paths.ALL, then, {})
         return notes._replace(kept=kept)
 
     def zeros(self) -> Array:

@@ -17,7 +17,7 @@ _BIAS_REACH = 8  # operations between a product and its bias, as in x @ W + h @ 
 
 
 @dataclasses.dataclass(eq=False)
-class Layer:
+class ReadLayer:
     leaf: int
     shape: tuple[int, ...]
     kind: str
@@ -53,7 +53,8 @@ def index_source(pick: Pick) -> Value:
     """The indices as they were before JAX wrapped negative ones and gave them another shape."""
     value, plumbing = pick.indices, ops.MOVING - {"gather"} | {"select_n", "lt"}
     while value.maker and value.maker.name in plumbing:
-        value = value.maker.inputs[(pick.column or 0) * (value.maker.name == "concatenate")]
+        place = (pick.column or 0) if value.maker.name == "concatenate" else 0
+        value = value.maker.inputs[place]
     return value
 
 
@@ -85,7 +86,7 @@ def _additions(use: Use) -> Iterator[tuple[int, Node, int, View]]:
 
 
 def _join_biases(
-    layers: dict[int, Layer], uses: Uses, leaves: Sequence[Value], paths: Sequence[str]
+    layers: dict[int, ReadLayer], uses: Uses, leaves: Sequence[Value], paths: Sequence[str]
 ) -> None:
     found = []
     for layer in layers.values():
@@ -100,7 +101,7 @@ def _join_biases(
                     ):
                         homes = {paths[leaf].rpartition("/")[0] for leaf in (layer.leaf, view.leaf)}
                         found.append((len(homes), distance, layer, view, use, node))
-    owners: dict[int, Layer] = {}
+    owners: dict[int, ReadLayer] = {}
     joints = set()
     for *_, layer, view, use, node in sorted(found, key=lambda each: each[:2]):
         is_free = view.leaf not in layers or layers[view.leaf].kind in ("elementwise", "embedding")
@@ -111,7 +112,9 @@ def _join_biases(
             # Its inputs times its δ are its gradient only if no path goes round the bias.
             is_sole = node is use.node or len(use.output.readers) == 1
             use.weights = use.weights.but(is_exact=use.weights.is_exact & view.is_exact & is_sole)
-            joints |= {(view.leaf, own) for own in [node, *(pick.lookup for pick in view.picks)]}
+            joints |= {
+                (view.leaf, joint) for joint in [node, *(pick.lookup for pick in view.picks)]
+            }
     for bias, layer in owners.items():
         layers.pop(bias, None)
         if bias in uses.lost or any((bias, use.node) not in joints for use in uses.of[bias]):
@@ -119,7 +122,7 @@ def _join_biases(
             layer.is_tied = True
 
 
-def _layer(leaf: int, shape: tuple[int, ...], found: list[Use], origins: Origins) -> Layer:
+def _layer(leaf: int, shape: tuple[int, ...], found: list[Use], origins: Origins) -> ReadLayer:
     def unit_axes(use: Use) -> tuple[int, ...]:
         return tuple(a for a, size in enumerate(shape) if size > 1 and a not in use.summed)
 
@@ -133,9 +136,9 @@ def _layer(leaf: int, shape: tuple[int, ...], found: list[Use], origins: Origins
             axis for use in found for _, table in use.weights.turns for axis in varying(table)
         }
         axes = tuple(sorted(stacked)) if all(use.weights.turns for use in found) else ()
-        return Layer(leaf, shape, "normalisation" if is_norm else "elementwise", axes, found)
+        return ReadLayer(leaf, shape, "normalisation" if is_norm else "elementwise", axes, found)
     first = min(main, key=lambda use: use.kind != "embedding")
-    layer = Layer(leaf, shape, first.kind, unit_axes(first), [])
+    layer = ReadLayer(leaf, shape, first.kind, unit_axes(first), [])
     layer.uses = [use for use in main if unit_axes(use) == layer.unit_axes]
     # Rows that were looked up go on as activations, and what is done to those is no further use.
     others = [use for use in found if use not in layer.uses and not use.weights.picks]
@@ -153,7 +156,7 @@ def _is_normalised(value: Value, origins: Origins) -> bool:
     return Origin.NORMALISED | Origin.DATA in origins[value]
 
 
-def _why_open(layer: Layer, gates: Gates) -> str | None:
+def _why_open(layer: ReadLayer, gates: Gates) -> str | None:
     """Why one of its uses is always open, if one is."""
     for use in layer.uses:
         fate = gates.fate(use.output)
@@ -167,7 +170,7 @@ def _why_open(layer: Layer, gates: Gates) -> str | None:
 
 def find_layers(
     leaves: Sequence[Value], paths: Sequence[str], uses: Uses, origins: Origins, gates: Gates
-) -> tuple[dict[int, Layer], dict[int, str]]:
+) -> tuple[dict[int, ReadLayer], dict[int, str]]:
     """Layers by their kernel's leaf, and the reason for each leaf that could not be read."""
     layers, unread = {}, {}
     for leaf, value in enumerate(leaves):

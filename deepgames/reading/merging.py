@@ -59,11 +59,11 @@ def merge_seen(parts: Seen, weights: ArrayLike | None = None) -> Seen:
         return rows[..., spread(rows.shape[-2], SAMPLE_ROWS), :]
 
     return Seen(
-        {name: own.any(axis=0) for name, own in parts.awake.items()},
-        {name: own.mean(axis=0) for name, own in parts.shares.items()},
-        {name: own.mean(axis=0) for name, own in parts.input_moments.items()},
-        {name: rows_together(own) for name, own in parts.inputs.items()},
-        {name: rows_together(scaled(own, 1)) for name, own in parts.deltas.items()},
-        {name: scaled(own, 2).mean(axis=0) for name, own in parts.delta_moments.items()},
-        {name: sample(rows_together(own)) for name, own in parts.input_sample.items()},
+        {name: by_part.any(axis=0) for name, by_part in parts.awake.items()},
+        {name: by_part.mean(axis=0) for name, by_part in parts.shares.items()},
+        {name: by_part.mean(axis=0) for name, by_part in parts.input_moments.items()},
+        {name: rows_together(by_part) for name, by_part in parts.inputs.items()},
+        {name: rows_together(scaled(by_part, 1)) for name, by_part in parts.deltas.items()},
+        {name: scaled(by_part, 2).mean(axis=0) for name, by_part in parts.delta_moments.items()},
+        {name: sample(rows_together(by_part)) for name, by_part in parts.input_sample.items()},
     )

@@ -11,7 +11,7 @@ from jaxtyping import PyTree
 
 from deepgames._xla.jaxprs import Rule, bind
 from deepgames.reading.dividing import divide
-from deepgames.reading.layers import Layer
+from deepgames.reading.layers import ReadLayer
 from deepgames.reading.running import Notes
 from deepgames.reading.trace import Trace, arrays_in
 from deepgames.reading.watching import Watcher
@@ -27,7 +27,7 @@ class Findings(NamedTuple):
     seen: Seen
 
 
-def _as_divided(values: Array, layer: Layer, leaf: Leaf) -> Array | None:
+def _as_divided(values: Array, layer: ReadLayer, leaf: Leaf) -> Array | None:
     """[units as read] as [parts, units as divided]; None unless the latter are unions of them."""
     wanted = [axis for axis in leaf.unit_axes if layer.shape[axis] > 1]
     if not set(wanted) <= set(layer.unit_axes):
@@ -38,15 +38,17 @@ def _as_divided(values: Array, layer: Layer, leaf: Leaf) -> Array | None:
     return values.reshape(-1, leaf.units)
 
 
-def _read_layers(entry: LayerEntry, trace: Trace) -> list[tuple[Layer, Leaf]] | None:
+def _read_layers(entry: LayerEntry, trace: Trace) -> list[tuple[ReadLayer, Leaf]] | None:
     """The layers, as read, that make up an entry; None if they leave any of its leaves out."""
     by_path = {trace.paths[leaf]: layer for leaf, layer in trace.layers.items()}
     found = [(by_path[leaf.path], leaf) for leaf in entry.leaves if leaf.path in by_path]
-    covered = {trace.paths[at] for own, _ in found for at in (own.leaf, own.bias) if at is not None}
+    covered = {
+        trace.paths[at] for layer, _ in found for at in (layer.leaf, layer.bias) if at is not None
+    }
     return found if all(leaf.path in covered for leaf in entry.leaves) else None
 
 
-def _is_as_read(entry: LayerEntry, layer: Layer, leaf: Leaf) -> bool:
+def _is_as_read(entry: LayerEntry, layer: ReadLayer, leaf: Leaf) -> bool:
     axes = tuple(axis for axis in leaf.unit_axes if layer.shape[axis] > 1)
     return axes == layer.unit_axes and len(entry.leaves) == 1 + (layer.bias is not None)
 
@@ -54,7 +56,7 @@ def _is_as_read(entry: LayerEntry, layer: Layer, leaf: Leaf) -> bool:
 def _gating(entry: LayerEntry, watcher: Watcher, notes: Notes) -> tuple[Array, Array] | None:
     """Whether each unit is awake, and its share; or None if the entry was not read."""
     read = _read_layers(entry, watcher.trace) or []
-    parts = [[_as_divided(v, *own) for v in watcher.gating(own[0], notes)] for own in read]
+    parts = [[_as_divided(v, *pair) for v in watcher.gating(pair[0], notes)] for pair in read]
     if not parts or any(woke is None for woke, _ in parts):
         return None
     woke, shares = (jnp.concatenate(each) for each in zip(*parts, strict=True))

@@ -75,8 +75,8 @@ def _spread(program: Program, places: Collection[int], met: set[str]) -> bool:
     reached, is_stored = {id(jaxpr.invars[place]) for place in places}, False
     for eqn in jaxpr.eqns:
         name, inners = eqn.primitive.name, list(core.jaxprs_in_params(eqn.params))
-        own = [at for at, var in enumerate(eqn.invars) if id(var) in reached]
-        if not own or name in PRODUCTS or name.startswith(_FUSED_ATTENTION):
+        entered = [at for at, var in enumerate(eqn.invars) if id(var) in reached]
+        if not entered or name in PRODUCTS or name.startswith(_FUSED_ATTENTION):
             continue
         goes_on = not inners
         for inner in inners:
@@ -84,10 +84,10 @@ def _spread(program: Program, places: Collection[int], met: set[str]) -> bool:
                 met.add(name)  # its operands are not followed, so it stays unknown
             elif name == "pallas_call":  # the sizes of a dynamic grid come first
                 skipped = eqn.params["grid_mapping"].num_dynamic_grid_bounds
-                goes_on |= _spread(inner, [at - skipped for at in own], met)
+                goes_on |= _spread(inner, [at - skipped for at in entered], met)
             else:  # a cond's index comes first
                 skipped = len(eqn.invars) - len(inner.invars)
-                goes_on |= _spread(inner, [at - skipped for at in own if at >= skipped], met)
+                goes_on |= _spread(inner, [at - skipped for at in entered if at >= skipped], met)
         numbers = [var.val for var in eqn.invars if isinstance(var, core.Literal)]
         if not inners and not (name == "max" and numbers == [-math.inf]):  # as in a softmax
             met.add(name)

@@ -12,9 +12,8 @@ from deepgames.reading import graph as crossings
 from deepgames.reading import operations as ops
 from deepgames.reading.graph import Graph, Node, Value
 
-GATE = (
-    "deepgames gate"  # as a `checkpoint_name`, it marks flags as a gate's, wherever they are from
-)
+# As a `checkpoint_name`, it marks flags as a gate's, wherever they are from.
+GATE = "deepgames gate"
 
 
 class Origin(enum.Flag):
@@ -79,13 +78,13 @@ def _exactness(node: Node, given: list[Origin]) -> Origin:
     if name in ops.MOVING | {"neg", "stop_gradient", "div", crossings.SHARE, crossings.SLICE}:
         return given[0] & _EXACT
     if name in ("mul", "dot_general"):
-        return _union([own for own in given if Origin.FLOOR not in own]) & CHOICES
+        return _union([origin for origin in given if Origin.FLOOR not in origin]) & CHOICES
     if name in ("add", "sub") and Origin.FLOOR in every:
         return every & (CHOICES | Origin.FLOOR)
     if name == "exp":
         return every & CHOICES if Origin.FLOOR in every else Origin.NONE
     if name in ops.SUMS | {"add", "add_any", "sub", "reduce_max"}:
-        return every & CHOICES if all(own & _EXACT for own in given) else Origin.NONE
+        return every & CHOICES if all(origin & _EXACT for origin in given) else Origin.NONE
     if (name == "max" and Origin.ZERO in every) or is_own_gate(node):
         return Origin.GATED
     return Origin.NONE
@@ -118,9 +117,8 @@ class Origins:
                 self._follow_axes(node)
                 self._found |= {value: self._made_by(node, value) for value in node.outputs}
         if any(node.name == crossings.CARRY for node in graph.order):
-            for node in (
-                graph.order * 2
-            ):  # a carry that starts as zeros has examples by its next turn
+            # A carry that starts as zeros has examples by its next turn.
+            for node in graph.order * 2:
                 self._follow_axes(node)
         self.has_routing = any(Origin.ROUTED in origin for origin in self._found.values())
 
@@ -183,7 +181,9 @@ class Origins:
             return Origin.STATISTIC | (Origin.MIXED if mixes else Origin.NONE)
         if node.name not in ops.ELEMENTWISE | ops.RESHAPING:
             return Origin.NONE
-        signals = [place for place, own in enumerate(given) if Origin.WEIGHTS | Origin.DATA in own]
+        signals = [
+            place for place, origin in enumerate(given) if Origin.WEIGHTS | Origin.DATA in origin
+        ]
         if not all(Origin.STATISTIC in given[at] and not spreads(node, at) for at in signals):
             return Origin.NONE
         return _union(given) & (Origin.STATISTIC | Origin.MIXED)

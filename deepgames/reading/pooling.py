@@ -28,7 +28,7 @@ def _pairs(node: Node, trace: Trace) -> bool:
         return False
     axes = [trace.origins.example_axis.get(value) for value in node.inputs]
     after = (ops.axes_after(node, at, axis) for at, axis in enumerate(axes) if axis is not None)
-    return len({axis for own in after for axis in own}) > 1
+    return len({axis for results in after for axis in results}) > 1
 
 
 def _mixes_examples(trace: Trace) -> str | None:
@@ -61,8 +61,10 @@ def _factors(trace: Trace) -> list[float]:
     """The plain numbers that it multiplies or divides by."""
     scaling = (node for node in trace.graph.order if node.name in ("mul", "div"))
     known = (trace.graph.constants.get(_source(v)) for node in scaling for v in node.inputs)
-    plain = (own for own in known if own is not None and not isinstance(own, jax.core.Tracer))
-    return sorted(np.asarray(own).item() for own in plain if np.size(own) == 1)
+    plain = (
+        number for number in known if number is not None and not isinstance(number, jax.core.Tracer)
+    )
+    return sorted(np.asarray(number).item() for number in plain if np.size(number) == 1)
 
 
 def _source(value: Value) -> Value:

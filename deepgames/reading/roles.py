@@ -58,7 +58,7 @@ def _is_low_rank_factor(use: Use, trace: Trace, owners: Mapping[Node, list[int]]
         return True
     source: Value = use.node.inputs[1 - use.place]
     while source.maker and source.maker.name in _SCALING:
-        source = max(source.maker.inputs, key=lambda own: Origin.SCORED in trace.origins[own])
+        source = max(source.maker.inputs, key=lambda value: Origin.SCORED in trace.origins[value])
     waiting = [use.output] if source.maker in owners else []
     for value in waiting:
         for node, place in value.readers:

@@ -74,10 +74,10 @@ class Runner:
 
         def body() -> tuple[list[Any], Notes]:
             assert node.body is not None
-            own: dict[Value, Any] = {}
-            after = self._run(node.body.nodes, ChainMap(own, arrays), notes, turns)
-            made[:] = [value for value in own if value in self.watched or value in node.outputs]
-            return [own[value] for value in made], after._replace(probes={})
+            local: dict[Value, Any] = {}
+            after = self._run(node.body.nodes, ChainMap(local, arrays), notes, turns)
+            made[:] = [value for value in local if value in self.watched or value in node.outputs]
+            return [local[value] for value in made], after._replace(probes={})
 
         options = {"policy": node.params["policy"], "prevent_cse": bool(node.params["prevent_cse"])}
         results, after = jax.checkpoint(body, **options)()
@@ -92,10 +92,10 @@ class Runner:
         def turn(carry: Any, sliced: Any) -> Any:
             (state, sums), (xs, probes, number) = carry, sliced
             inputs = dict(zip(body.inputs, [*given[:shared], *state, *xs], strict=True))
-            own, now = ChainMap(inputs, arrays), {**turns, node: number}
-            after = self._run(body.nodes, own, Notes(sums, {}, notes.probes | probes), now)
-            after = self.finish((*node.scans, node), own, after, now)
-            results = [own[value] for value in body.outputs]
+            local, now = ChainMap(inputs, arrays), {**turns, node: number}
+            after = self._run(body.nodes, local, Notes(sums, {}, notes.probes | probes), now)
+            after = self.finish((*node.scans, node), local, after, now)
+            results = [local[value] for value in body.outputs]
             return (results[:carried], after.sums), (results[carried:], after.kept)
 
         sums, probes = (

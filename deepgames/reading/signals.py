@@ -17,7 +17,7 @@ from jax import Array
 from deepgames.reading import operations as ops
 from deepgames.reading.counting import first_unit, picked_units, unit_numbers
 from deepgames.reading.graph import Node
-from deepgames.reading.layers import Layer, strides
+from deepgames.reading.layers import ReadLayer, strides
 from deepgames.reading.running import Arrays
 from deepgames.reading.uses import Use
 from deepgames.units.sums import wide
@@ -80,7 +80,7 @@ def _some_patches(node: Node, operand: Array, chosen: np.ndarray) -> Array:
 class Signals:
     """How to arrange one use's inputs and δ."""
 
-    layer: Layer
+    layer: ReadLayer
     use: Use
     output_axes: tuple[list[int], list[int], list[int]]  # of groups, components and units
     rows: np.ndarray  # the order that puts inputs as a unit's weights are
@@ -88,7 +88,7 @@ class Signals:
     groups: np.ndarray  # their numbers, at the first turn
 
     @staticmethod
-    def of(layer: Layer, use: Use) -> "Signals | None":
+    def of(layer: ReadLayer, use: Use) -> "Signals | None":
         """None unless each group of the layer's units has one vector of inputs a component."""
         node, weights, result = use.node, use.weights, use.result
         if use.kind not in ("dense", "convolution"):
@@ -223,18 +223,18 @@ class Routed(Signals):
         if most is not None:
             count = min(most // np.bincount(self.every_group_number()).max(), rows.size)
             so_far = jnp.cumsum(routes, axis=1)
-            own, runs = so_far[:, -1:], np.arange(max(count, 1))
+            routed, runs = so_far[:, -1:], np.arange(max(count, 1))
             # As in `spread`, but a run's length is known only now, and may be a fraction.
-            length = jnp.maximum(own / len(runs), 1)
+            length = jnp.maximum(routed / len(runs), 1)
             start, stop = ((edge * length).astype(int) for edge in (runs, runs + 1))
             ranks = start + (runs * _GOLDEN % 1 * (stop - start)).astype(int)
             chosen = jax.vmap(jnp.searchsorted)(so_far, ranks + 1)
-            rows, routes = rows[0].at[chosen].get(mode="clip"), ranks < own
+            rows, routes = rows[0].at[chosen].get(mode="clip"), ranks < routed
         values = jnp.transpose(operand, kept + summed).reshape(-1, len(self.rows))
         return jnp.where(routes[..., None], self._as_weights_are(values[rows]), 0)
 
 
-def signals_of(layer: Layer) -> list[Signals]:
+def signals_of(layer: ReadLayer) -> list[Signals]:
     """For each of the layer's products; or for none, unless all divide its units alike."""
     found = [Signals.of(layer, use) for use in layer.counted]
     regular = [each for each in found if each is not None]
@@ -248,12 +248,12 @@ def by_group(signals: list[Signals], parts: list[Array]) -> Array | None:
     if len(parts) == 1 and np.array_equal(signals[0].every_group_number(), range(count)):
         return parts[0].reshape(count, *parts[0].shape[-2:])
     pieces: list[list[Array]] = [[] for _ in range(count)]
-    for own, part in zip(signals, parts, strict=True):
-        numbers = own.every_group_number()
+    for of_use, part in zip(signals, parts, strict=True):
+        numbers = of_use.every_group_number()
         part = part.reshape(len(numbers), *part.shape[-2:])
         for group in np.unique(numbers):
             chosen = part if count == 1 else part[np.flatnonzero(numbers == group)]
             pieces[group].append(chosen.reshape(-1, part.shape[-1]))
-    if len({sum(map(len, own)) for own in pieces}) > 1:
+    if len({sum(map(len, of_group)) for of_group in pieces}) > 1:
         return None
-    return jnp.stack([jnp.concatenate(own) for own in pieces])
+    return jnp.stack([jnp.concatenate(of_group) for of_group in pieces])

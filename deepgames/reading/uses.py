@@ -62,7 +62,8 @@ class Uses:
         self.hiding: set[Node] = set()  # those that a matrix is lost in
         self._bends: set[Use] = set()  # which are uses only if no product or lookup follows
         for leaf, value in enumerate(leaves):
-            self.views[value] = [View.of(leaf, value.shape)] * (value.is_real and value.size > 0)
+            if value.is_real and value.size > 0:
+                self.views[value] = [View.of(leaf, value.shape)]
         for node in filter(gates.carries_a_gradient, graph.order):
             for place, value in enumerate(node.inputs):
                 for view in self.views.get(value, ()):
@@ -87,7 +88,7 @@ class Uses:
         after, known = placed(view, node, place).but(is_exact=False), self.views[node.outputs[0]]
         same = [other for other in known if after.coincides(other)]
         known[:] = [other for other in known if other not in same]
-        known.append(after.but(is_bent=any(own.is_bent for own in [after, *same])))
+        known.append(after.but(is_bent=any(way.is_bent for way in [after, *same])))
 
     def _follow(self, view: View, node: Node, place: int) -> None:
         name = node.name
@@ -115,7 +116,8 @@ class Uses:
                 self._bends.add(use)  # but statistics would take a gradient to sleepers
         elif name in _HIDING and not view.picks and (view.is_matrix or not view.is_bent):
             self.lost.setdefault(view.leaf, f"it is used inside {_HIDING[name]}")
-            self.hiding.update([node] if view.is_matrix else [])
+            if view.is_matrix:
+                self.hiding.add(node)
         else:
             self._use_elementwise(view, node, place)
 
@@ -127,10 +129,10 @@ class Uses:
 
     def _is_the_weight(self, view: View, node: Node, place: int) -> bool:
         """Rows that were looked up, or that data were added to, are the input to a product."""
-        own, other = (self._origins[node.inputs[at]] for at in (place, 1 - place))
+        origin, other = (self._origins[node.inputs[at]] for at in (place, 1 - place))
         if view.picks:
             return view.is_matrix and Origin.DATA in other
-        return Origin.DATA not in own or Origin.DATA in other
+        return Origin.DATA not in origin or Origin.DATA in other
 
     def _is_still_a_weight(self, view: View, node: Node, place: int) -> bool:
         """As it is once it has been scaled or masked, or once frozen weights are added to it."""

@@ -107,10 +107,10 @@ def _reshaped(view: View, node: Node) -> View | None:
     picks = []
     for pick in view.picks:
         after = [ops.axes_after(node, 0, axis) if axis >= 0 else [] for axis in pick.axes]
-        sizes = [[shape[a] for a in own] for own in after]
-        if sizes != [[size] * (size > 1) for size in pick.indices.shape[: len(pick.axes)]]:
+        sizes = [[shape[a] for a in targets] for targets in after]
+        if sizes != [[size] if size > 1 else [] for size in pick.indices.shape[: len(pick.axes)]]:
             return None
-        picks.append(pick._replace(axes=tuple(own[0] if own else -1 for own in after)))
+        picks.append(pick._replace(axes=tuple(targets[0] if targets else -1 for targets in after)))
     return view.but(base=base, tables=tuple(tables), corner=(0,) * len(shape), picks=tuple(picks))
 
 
@@ -158,7 +158,9 @@ def _sliced(view: View, node: Node) -> Iterator[tuple[Value, View]]:
 def placed(view: View, node: Node, place: int) -> View:
     """As a view of the node's result, with each axis where the node takes it."""
     after = {axis: ops.axes_after(node, place, axis) for axis in range(len(view.tables))}
-    return view.onto(node.outputs[0].shape, {axis: own[0] for axis, own in after.items() if own})
+    return view.onto(
+        node.outputs[0].shape, {axis: targets[0] for axis, targets in after.items() if targets}
+    )
 
 
 def _keeps_axes(node: Node) -> bool:
@@ -180,12 +182,14 @@ def moved(view: View, node: Node, place: int) -> list[tuple[Value, View]]:
         view = view if name == "concatenate" else _cut(placed(view, node, place), axis, slice(1))
         before = sum(v.shape[axis] if name == "concatenate" else 1 for v in node.inputs[:place])
         found = view.but(
-            corner=tuple(at + before * (a == axis) for a, at in enumerate(view.corner))
+            corner=tuple(at + before if a == axis else at for a, at in enumerate(view.corner))
         )
     elif _keeps_axes(node):
         found = placed(view, node, place)
-        for axis in range(len(view.tables)) if not is_whole else ():  # a piece is not repeated
-            for after in ops.axes_after(node, place, axis) * (node.inputs[place].shape[axis] > 1):
+        for axis, size in enumerate(node.inputs[place].shape):
+            if is_whole or size <= 1:
+                continue
+            for after in ops.axes_after(node, place, axis):  # a piece is not repeated
                 found = _cut(found, after, slice(view.shape[axis]))
     elif not is_whole or place:
         return []

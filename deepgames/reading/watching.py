@@ -13,7 +13,7 @@ from deepgames._xla.products import times
 from deepgames.reading.counting import count_components, count_passing
 from deepgames.reading.gates import Fate, Open, Paths
 from deepgames.reading.graph import Node, Value
-from deepgames.reading.layers import Layer
+from deepgames.reading.layers import ReadLayer
 from deepgames.reading.running import Arrays, Notes, Runner
 from deepgames.reading.signals import SAMPLE_ROWS, Routed, Signals, by_group, signals_of
 from deepgames.reading.trace import Trace
@@ -48,7 +48,7 @@ class Watcher(Runner):
     ) -> None:
         super().__init__(trace.graph)
         self.trace, self.needs, self.real, self._run_one = trace, needs, real, run_one
-        self._signals = {n: signals_of(own) if needs else [] for n, own in trace.layers.items()}
+        self._signals = {n: signals_of(layer) if needs else [] for n, layer in trace.layers.items()}
         self._taps: dict[Node, list[tuple[str, Signals]]] = {}
         self._scans: dict[str, set[Node]] = {}  # that each key's sum or probe goes into
         watched = set()
@@ -58,11 +58,11 @@ class Watcher(Runner):
                 watched |= {pick.indices for pick in use.result.picks}
                 for paths in (Paths.ALL, Paths.DIRECT):
                     watched |= trace.gates.watched(self._counted_at(use), paths)
-            for number, own in enumerate(self._signals[leaf]):
-                self._scans[key := f"{leaf}.{number}"] = set(own.use.node.scans)
-                if not isinstance(own, Routed):
-                    self._taps.setdefault(own.use.node, []).append((key, own))
-                watched.add(own.use.node.inputs[1 - own.use.place])
+            for number, signals in enumerate(self._signals[leaf]):
+                self._scans[key := f"{leaf}.{number}"] = set(signals.use.node.scans)
+                if not isinstance(signals, Routed):
+                    self._taps.setdefault(signals.use.node, []).append((key, signals))
+                watched.add(signals.use.node.inputs[1 - signals.use.place])
         self.watched = frozenset(watched)
 
     def inside(self, scan: Node, key: str) -> bool:
@@ -87,7 +87,7 @@ class Watcher(Runner):
         paths = paths if gates.fate(value, paths) else Paths.ALL
         return gates.fate(value, paths), paths
 
-    def _is_constant(self, layer: Layer) -> bool:
+    def _is_constant(self, layer: ReadLayer) -> bool:
         """Whether every component always passes, so that nothing need be counted."""
         fates = [self._fate(use, Paths.DIRECT)[0] for use in layer.counted]
         looks_up = any(use.result.picks for use in layer.counted)
@@ -97,14 +97,16 @@ class Watcher(Runner):
         sums, probes = {}, {}
         for leaf, layer in self.trace.layers.items():
             names = [] if self._is_constant(layer) else ["passing", "components"]
-            for name in names + ["woke"] * (layer.why_awake is None):
+            if layer.why_awake is None:
+                names.append("woke")
+            for name in names:
                 sums[f"{name} {leaf}"] = jnp.zeros(layer.units, jnp.float32)
-            for number, own in enumerate(self._signals[leaf]):
-                value, units = own.use.output, len(own.columns)
-                groups, d = layer.units // units, len(own.rows) + (layer.bias is not None)
+            for number, signals in enumerate(self._signals[leaf]):
+                value, units = signals.use.output, len(signals.columns)
+                groups, d = layer.units // units, len(signals.rows) + (layer.bias is not None)
                 dtype = wide(value.dtype)
                 if "deltas" in self.needs:
-                    turns = [scan.params["length"] for scan in own.use.node.scans]
+                    turns = [scan.params["length"] for scan in signals.use.node.scans]
                     probes[f"deltas {leaf}.{number}"] = jnp.zeros(
                         (*turns, *value.shape), value.dtype
                     )
@@ -119,12 +121,14 @@ class Watcher(Runner):
         self, node: Node, inputs: list[Any], notes: Notes, turns: Mapping[Node, Array]
     ) -> Sequence[Any]:
         results = list(self._run_one(node.eqn, inputs))
-        for key, own in self._taps.get(node, ()):
+        for key, signals in self._taps.get(node, ()):
             if "deltas" in self.needs:
                 results[0] += notes.probes[f"deltas {key}"]
             if "delta_moments" in self.needs:
-                probe = notes.probes[f"delta_moments {own.layer.leaf}"]
-                results[0] = _tapped(own, results[0], probe, jnp.asarray(own.group_numbers(turns)))
+                probe = notes.probes[f"delta_moments {signals.layer.leaf}"]
+                results[0] = _tapped(
+                    signals, results[0], probe, jnp.asarray(signals.group_numbers(turns))
+                )
         return results
 
     def _weights(self, value: Value) -> Array:
@@ -143,23 +147,32 @@ class Watcher(Runner):
             for use in layer.uses:
                 if use.node.scans == scans:
                     self._count(layer, use, sums, arrays, known, turns)
-            for number, own in enumerate(self._signals[leaf]):
-                if own.use.node.scans != scans:
+            for number, signals in enumerate(self._signals[leaf]):
+                if signals.use.node.scans != scans:
                     continue
-                if isinstance(own, Routed):
-                    self._note_routed(own, f"{leaf}.{number}", Notes(sums, kept, {}), arrays, turns)
+                if isinstance(signals, Routed):
+                    self._note_routed(
+                        signals, f"{leaf}.{number}", Notes(sums, kept, {}), arrays, turns
+                    )
                     continue
-                operand = jax.lax.stop_gradient(arrays[own.use.node.inputs[1 - own.use.place]])
-                weights = jnp.broadcast_to(self._weights(own.use.output), own.use.output.shape)
-                weights, groups = own.by_component(weights)[..., :1], own.group_numbers(turns)
+                operand = jax.lax.stop_gradient(
+                    arrays[signals.use.node.inputs[1 - signals.use.place]]
+                )
+                weights = jnp.broadcast_to(
+                    self._weights(signals.use.output), signals.use.output.shape
+                )
+                weights, groups = (
+                    signals.by_component(weights)[..., :1],
+                    signals.group_numbers(turns),
+                )
                 if "input_sample" in self.needs:
-                    chosen = own.sampled_components(SAMPLE_ROWS // len(self._signals[leaf]))
-                    sample = own.inputs(operand, chosen)
+                    chosen = signals.sampled_components(SAMPLE_ROWS // len(self._signals[leaf]))
+                    sample = signals.inputs(operand, chosen)
                     sample = sample if self.real is None else sample * weights[:, chosen]
                     kept[f"input_sample {leaf}.{number}"] = sample
                 if set(self.needs) == {"input_sample"}:
                     continue
-                inputs = own.inputs(operand) * weights
+                inputs = signals.inputs(operand) * weights
                 sums[f"rows {leaf}"] = sums[f"rows {leaf}"].at[groups].add(weights.sum(axis=(1, 2)))
                 if (key := f"input_moments {leaf}") in sums:
                     sums[key] = sums[key].at[groups].add(_second_moments(inputs))
@@ -168,23 +181,23 @@ class Watcher(Runner):
         return Notes(sums, kept, notes.probes)
 
     def _note_routed(
-        self, own: Routed, key: str, notes: Notes, arrays: Arrays, turns: Mapping[Node, Array]
+        self, signals: Routed, key: str, notes: Notes, arrays: Arrays, turns: Mapping[Node, Array]
     ) -> None:
-        leaf, use, groups = own.layer.leaf, own.use, own.group_numbers(turns)
+        leaf, use, groups = signals.layer.leaf, signals.use, signals.group_numbers(turns)
         operand = jax.lax.stop_gradient(arrays[use.node.inputs[1 - use.place]])
-        routes, counts = own.routes(arrays, self._weights(use.output))
+        routes, counts = signals.routes(arrays, self._weights(use.output))
         if "input_sample" in self.needs:
             most = SAMPLE_ROWS // len(self._signals[leaf])
-            notes.kept[f"input_sample {key}"] = own.routed_inputs(operand, routes, most)
+            notes.kept[f"input_sample {key}"] = signals.routed_inputs(operand, routes, most)
         if "input_moments" in self.needs:
-            moments = _second_moments(own.routed_inputs(operand, routes))
+            moments = _second_moments(signals.routed_inputs(operand, routes))
             rows = routes.sum(axis=1) if use.is_picked_in_turn(self.trace.origins) else counts.sum()
             for name, more in [(f"input_moments {leaf}", moments), (f"rows {leaf}", rows)]:
                 notes.sums[name] = notes.sums[name].at[groups].add(more.astype(moments.dtype))
 
     def _count(
         self,
-        layer: Layer,
+        layer: ReadLayer,
         use: Use,
         sums: dict[str, Array],
         arrays: Arrays,
@@ -228,12 +241,12 @@ class Watcher(Runner):
             return True
         return self.trace.gates.is_known(self._counted_at(use), self._fate(use, Paths.DIRECT)[1])
 
-    def is_always_open(self, layer: Layer) -> bool:
+    def is_always_open(self, layer: ReadLayer) -> bool:
         """Whether it is known, before any number is, that each unit is awake with a share of 1."""
         is_known = all(map(self._is_known, layer.counted))
         return layer.why_awake is not None and self._is_constant(layer) and is_known
 
-    def gating(self, layer: Layer, notes: Notes) -> tuple[Array, Array]:
+    def gating(self, layer: ReadLayer, notes: Notes) -> tuple[Array, Array]:
         """Whether each unit is awake, and the share of its components that pass."""
         woke = notes.sums.get(f"woke {layer.leaf}", jnp.ones(layer.units)) > 0
         shares = jnp.ones(layer.units, jnp.float32)
@@ -249,25 +262,25 @@ class Watcher(Runner):
             shares = jnp.where(woke, jnp.float32(jnp.nan), 0)
         return woke, shares
 
-    def signals(self, layer: Layer, notes: Notes, slopes: dict[str, Array]) -> dict[str, Array]:
+    def signals(self, layer: ReadLayer, notes: Notes, slopes: dict[str, Array]) -> dict[str, Array]:
         """What was asked for, of what the layer has. `slopes` are the gradients in the probes."""
-        leaf, own, found = layer.leaf, self._signals[layer.leaf], dict[str, Any]()
-        has_deltas = own and not any(isinstance(each, Routed) for each in own)
-        is_exact = all(each.use.weights.is_exact for each in own)
+        leaf, by_use, found = layer.leaf, self._signals[layer.leaf], dict[str, Any]()
+        has_deltas = by_use and not any(isinstance(each, Routed) for each in by_use)
+        is_exact = all(each.use.weights.is_exact for each in by_use)
         is_whole = has_deltas and is_exact and not layer.is_tied  # inputs times δ is its gradient
-        for name, is_known in [("inputs", is_whole), ("input_sample", own)]:
+        for name, is_known in [("inputs", is_whole), ("input_sample", by_use)]:
             if is_known and name in self.needs:
-                parts = [notes.kept[f"{name} {leaf}.{n}"] for n in range(len(own))]
-                found[name] = by_group(own, parts)
+                parts = [notes.kept[f"{name} {leaf}.{n}"] for n in range(len(by_use))]
+                found[name] = by_group(by_use, parts)
         if is_whole and "deltas" in self.needs:
             parts = [
                 slopes[f"deltas {leaf}.{n}"].reshape(-1, *s.use.output.shape)
-                for n, s in enumerate(own)
+                for n, s in enumerate(by_use)
             ]
             found["deltas"] = by_group(
-                own, [jax.vmap(s.by_component)(p) for s, p in zip(own, parts, strict=True)]
+                by_use, [jax.vmap(s.by_component)(p) for s, p in zip(by_use, parts, strict=True)]
             )
-        for name, is_known in [("input_moments", own), ("delta_moments", has_deltas)]:
+        for name, is_known in [("input_moments", by_use), ("delta_moments", has_deltas)]:
             if is_known and name in self.needs:
                 rows = jnp.maximum(notes.sums[f"rows {leaf}"], 1)[:, None, None]
                 found[name] = (notes.sums | slopes)[f"{name} {leaf}"] / rows
@@ -284,7 +297,7 @@ class SwitchWatcher(Watcher):
     def _flags(self, passing: Array | bool) -> Array:
         return jax.lax.psum(jnp.asarray(passing, jnp.int32), self.AXIS) == 1
 
-    def gating(self, layer: Layer, notes: Notes) -> tuple[Array, Array]:
+    def gating(self, layer: ReadLayer, notes: Notes) -> tuple[Array, Array]:
         switched, shares = super().gating(layer, notes)
         # A change in which weights are looked up would not show in the flags.
         if any(use.result.picks or not self._is_known(use) for use in layer.counted):

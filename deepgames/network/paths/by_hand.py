@@ -15,7 +15,7 @@ from deepgames.network.zanni import Gate, Move
 from deepgames.units.checks import unknown
 
 
-class _Graph(nn.Module):
+class _Dag(nn.Module):
     sources: tuple[str, ...]
     parents: tuple[tuple[str, tuple[str, ...]], ...]
     gated: frozenset[str]
@@ -84,7 +84,7 @@ def dag(
         order = [n for n in graphlib.TopologicalSorter(parents).static_order() if n in parents]
     except graphlib.CycleError as error:
         raise ValueError(f"The graph has a cycle: {' -> '.join(error.args[1])}.") from error
-    graph = _Graph(
+    graph = _Dag(
         tuple(sources),
         tuple((name, tuple(parents[name])) for name in order),
         frozenset(rectifiers if among is None else nodes),

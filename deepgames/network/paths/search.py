@@ -10,12 +10,12 @@ from flax import struct
 from jax import Array
 from jax.typing import ArrayLike
 
-from deepgames._xla.jaxprs import bind
+from deepgames._xla.jaxprs import Equation, bind
 from deepgames.network.affinity import REARRANGEMENTS, UNCHANGED, Signal, follow
 from deepgames.network.frozen import Frozen
 from deepgames.network.paths.sources import linear_program, refuse_stray_sources
 from deepgames.units.checks import require_count
-from deepgames.units.trees import Index
+from deepgames.units.trees import Index, batch_size
 
 Place = tuple[str, tuple[int, ...]]
 
@@ -66,7 +66,7 @@ def _merge(best: _Best, index: Array, edges: ArrayLike, k: int) -> _Best:
     return _Best(jnp.take_along_axis(weights, winners, axis=1), trails)
 
 
-class _Search:
+class _Viterbi:
     def __init__(self, k: int) -> None:
         self.k = k
         self.stops: list[Place] = []
@@ -117,7 +117,7 @@ class _Search:
         return [_merge(best, index.reshape(elements, -1), edges.reshape(elements, -1), self.k)]
 
 
-def _edges(eqn: Any, inputs: list[Any], places: list[Array]) -> tuple[Array, Array]:
+def _edges(eqn: Equation, inputs: list[Any], places: list[Array]) -> tuple[Array, Array]:
     """For each output element, along a last axis: the elements that feed it, and their weights."""
     name, signal = eqn.primitive.name, int(not isinstance(inputs[0], Signal))
     if name in ("add", "add_any", "sub"):
@@ -145,7 +145,7 @@ def _edges(eqn: Any, inputs: list[Any], places: list[Array]) -> tuple[Array, Arr
     return sides[signal], sides[1 - signal]
 
 
-def _without_chance(eqn: Any, inputs: list[Any]) -> list[Any]:
+def _without_chance(eqn: Equation, inputs: list[Any]) -> list[Any]:
     """Run an operation on constants, but refuse one that draws random numbers.
 
     Only the gates' draws are recorded. Any other would differ when one example is run alone.
@@ -184,12 +184,12 @@ def heaviest(frozen: Frozen, k: int = 5, example: Index = 0) -> Heaviest:
     Definition 3.
     """
     require_count("k", k)
-    examples = len(jax.tree.leaves(frozen.x)[0])
+    examples = batch_size(frozen.x)
     if not isinstance(example, jax.core.Tracer) and not 0 <= example < examples:
         raise ValueError(f"example must be from 0 to {examples - 1}, but got {example!r}.")
     x, moves = jax.tree.map(lambda values: values[example][None], (frozen.x, frozen.moves))
     program, sources, _ = linear_program(frozen.replace(x=x, moves=moves))
-    search, starts = _Search(k), []
+    search, starts = _Viterbi(k), []
     for name, weights, present in sources:
         column = jnp.where(present, weights, jnp.nan).reshape(-1, 1)
         shape = weights.shape if name.endswith("/bias") else weights.shape[1:]

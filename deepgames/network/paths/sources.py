@@ -16,13 +16,13 @@ from deepgames.units.layout import roster
 from deepgames.units.trees import Outputs
 
 
-class Source(NamedTuple):
+class PathStart(NamedTuple):
     name: str
     weights: Array
     present: Array  # an offset of 0 starts no path; an input or a bias of 0 does
 
 
-def linear_program(frozen: Frozen) -> tuple[ClosedJaxpr, list[Source], PyTreeDef]:
+def linear_program(frozen: Frozen) -> tuple[ClosedJaxpr, list[PathStart], PyTreeDef]:
     """The jaxpr, the sources that are its arguments, and the structure of its outputs."""
     layers = roster(frozen.params)
     groups = layers.group(frozen.params)
@@ -37,8 +37,8 @@ def linear_program(frozen: Frozen) -> tuple[ClosedJaxpr, list[Source], PyTreeDef
     }
     named = [("input" if len(inputs) == 1 else f"input{i}", x) for i, x in enumerate(inputs)]
     named += [(f"{name}/bias", groups[name][-1]) for name in biased]
-    sources = [Source(name, value, jnp.ones(value.shape, bool)) for name, value in named]
-    sources += [Source(f"{at[0]}/offset", value, value != 0) for at, value in offsets.items()]
+    sources = [PathStart(name, value, jnp.ones(value.shape, bool)) for name, value in named]
+    sources += [PathStart(f"{at[0]}/offset", value, value != 0) for at, value in offsets.items()]
 
     def outputs(*values: Array) -> Outputs:
         supply = iter(values)

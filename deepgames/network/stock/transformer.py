@@ -1,16 +1,15 @@
 """A small decoder of the GPT kind, which predicts each next token."""
 
-from typing import Any
-
 import flax.linen as nn
 import jax.numpy as jnp
 from jax import Array
+from jax.typing import DTypeLike
 
 
 class Block(nn.Module):
     heads: int
     dropout: float
-    dtype: Any
+    dtype: DTypeLike | None
 
     @nn.compact
     def __call__(self, x: Array, mask: Array, train: bool) -> Array:
@@ -33,7 +32,7 @@ class Transformer(nn.Module):
     depth: int = 2
     heads: int = 4
     dropout: float = 0.0
-    dtype: Any = None
+    dtype: DTypeLike | None = None
 
     @nn.compact
     def __call__(self, tokens: Array, train: bool = False) -> Array:
