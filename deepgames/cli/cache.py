@@ -1,34 +1,12 @@
-"""The commands' cache of compiled programs: bounded in size, and mended when damaged."""
+"""The commands' cache of compiled programs, which is bounded in size."""
 
-import glob
 import os
-import re
-import warnings
 from pathlib import Path
-from typing import Any
 
 import jax
 from platformdirs import user_cache_path
 
 MAX_BYTES = 2**30
-_UNREADABLE = "Error reading persistent compilation cache entry for '([^']+)'"
-
-
-def _drop_unreadable_entries(folder: Path) -> None:
-    """JAX warns of an entry that it cannot read, compiles anew, and then never overwrites it.
-
-    Its warning names the program but not the entry, so all entries of that name go.
-    """
-    show = warnings.showwarning
-
-    def drop_or_show(message: Any, *more: Any, **named: Any) -> None:
-        if not (unreadable := re.match(_UNREADABLE, str(message))):
-            return show(message, *more, **named)
-        for path in sorted(folder.glob(f"{glob.escape(unreadable[1])}-*"), reverse=True):
-            path.unlink(missing_ok=True)
-
-    warnings.filterwarnings("always", _UNREADABLE)
-    warnings.showwarning = drop_or_show
 
 
 def use_compilation_cache() -> None:
@@ -44,4 +22,3 @@ def use_compilation_cache() -> None:
     # no limit, or by a process that was then killed, has none. An empty one counts as the oldest.
     for entry in folder.glob("*-cache"):
         entry.with_name(entry.name.removesuffix("cache") + "atime").open("a").close()
-    _drop_unreadable_entries(folder)

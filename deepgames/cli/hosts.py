@@ -20,18 +20,6 @@ def _is_loopback(address: str) -> bool:
     return all(ipaddress.ip_address(each[4][0]).is_loopback for each in found)
 
 
-def _own_devices() -> list[int] | None:
-    """All of a host's GPUs, if it has one process. JAX would give that process only the first."""
-    tasks, hosts = os.environ.get("SLURM_NTASKS"), os.environ.get("SLURM_STEP_NUM_NODES")
-    in_slurm = tasks is not None and tasks == (hosts or os.environ.get("SLURM_JOB_NUM_NODES"))
-    is_alone = in_slurm or os.environ.get("OMPI_COMM_WORLD_LOCAL_SIZE") == "1"
-    if not is_alone or "JAX_LOCAL_DEVICE_IDS" in os.environ:
-        return None
-    if visible := os.environ.get("CUDA_VISIBLE_DEVICES") or os.environ.get("ROCR_VISIBLE_DEVICES"):
-        return list(range(len(visible.split(","))))
-    return list(range(int(os.environ.get("SLURM_GPUS_ON_NODE", 0))))  # an empty list hides none
-
-
 def join_hosts(
     detect: bool, coordinator: str | None, processes: int | None, process_id: int | None
 ) -> None:
@@ -50,7 +38,6 @@ def join_hosts(
         coordinator,
         processes,
         process_id,
-        local_device_ids=_own_devices() if detect else None,
         coordinator_bind_address=bind,
         cluster_detection_method=None if detect else "deactivate",
     )

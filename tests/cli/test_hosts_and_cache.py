@@ -28,7 +28,7 @@ def joined(monkeypatch):
     monkeypatch.setattr(
         socket, "getaddrinfo", lambda host, _: [(0, 0, 0, "", (addresses[host], 0))]
     )
-    for name in [name for name in os.environ if name.startswith(("SLURM_", "CUDA_", "JAX_COORD"))]:
+    for name in [name for name in os.environ if name.startswith("JAX_COORD")]:
         monkeypatch.delenv(name)
     return options
 
@@ -43,28 +43,18 @@ def test_a_coordinator_that_others_cannot_reach_says_so(joined, capsys, monkeypa
     assert joined["coordinator_bind_address"] == "0.0.0.0:9000" and not capsys.readouterr().err
 
 
-@pytest.mark.parametrize(("tasks", "devices"), [("2", [0, 1, 2, 3]), ("8", None)])
-def test_under_slurm_a_hosts_only_process_gets_all_its_gpus(tasks, devices, joined, monkeypatch):
-    monkeypatch.setenv("SLURM_NTASKS", tasks)
-    monkeypatch.setenv("SLURM_STEP_NUM_NODES", "2")
-    monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "4,5,6,7")
-    hosts.join_hosts(True, None, None, None)
-    assert joined["local_device_ids"] == devices
-
-
 @pytest.mark.slow
-def test_the_cache_keeps_to_its_size_and_mends_an_entry_that_was_cut_short(tmp_path):
+def test_the_cache_keeps_to_its_size_and_survives_an_entry_that_was_cut_short(tmp_path):
     settings = os.environ | {"XDG_CACHE_HOME": str(tmp_path), "JAX_ENABLE_COMPILATION_CACHE": "1"}
 
-    def compile_and_list():
+    def compile_and_list(may_warn=False):
         done = subprocess.run([sys.executable, "-c", COMPILE], env=settings, capture_output=True)
-        assert done.stdout == b"[0. 1. 2.]\n" and b"Warning" not in done.stderr, done.stderr
+        assert done.stdout == b"[0. 1. 2.]\n", done.stderr
+        assert may_warn or b"Warning" not in done.stderr, done.stderr
         return list(folder.glob("*-cache"))
 
     (folder := tmp_path / "deepgames" / "xla").mkdir(parents=True)
     (old := folder / "written-with-no-limit-cache").write_bytes(bytes(60_000))
     (entry,) = compile_and_list()
-    size = entry.stat().st_size
-    os.truncate(entry, size // 2)
-    assert compile_and_list() == [entry] != [old]
-    assert entry.stat().st_size > 0.9 * size
+    os.truncate(entry, entry.stat().st_size // 2)
+    assert compile_and_list(may_warn=True) == [entry] != [old]

@@ -1,7 +1,5 @@
 """Constants out of range, the precision that runs, and weights that are only for evaluation."""
 
-import inspect
-
 import flax.linen as nn
 import jax
 import numpy as np
@@ -12,8 +10,7 @@ import deepgames as dg
 from deepgames import lab
 from deepgames.lab.build.experiment import prepare
 from deepgames.lab.build.precision import precision_that_runs
-from deepgames.lab.config import ranges
-from deepgames.lab.config.catalogue import BUILT_INS, Catalogue
+from deepgames.lab.config.catalogue import Catalogue
 
 CONFIG = {
     "data": {"name": "regimes", "examples": 50},
@@ -34,7 +31,6 @@ DIPPING = {"name": "optax.warmup_cosine_decay_schedule", "init_value": 0.1, "pea
         ("optax.sgd", "momentum", 9),
         ("optax.rmsprop", "decay", 99),
         ("optax.contrib.prodigy", "betas", [0.9, 999]),
-        ("optax.rprop", "eta_plus", 0.5),
         (
             "optax.adam",
             "learning_rate",
@@ -42,24 +38,13 @@ DIPPING = {"name": "optax.warmup_cosine_decay_schedule", "init_value": 0.1, "pea
         ),
     ],
 )
-def test_a_constant_outside_its_range_is_refused(name, argument, value):
+def test_a_constant_outside_its_range_is_refused(name, argument, value, tmp_path):
     with pytest.raises(lab.BadInput, match=f"player.{argument}: {argument}.* must be"):
-        prepare(CONFIG, {"player.name": name, f"player.{argument}": value}, Catalogue())
+        lab.run(CONFIG, {"player.name": name, f"player.{argument}": value}, out=tmp_path)
 
 
-def test_negative_momentum_and_an_old_runs_constants_get_a_warning():
-    for catalogue, b1 in [(Catalogue(), -0.5), (Catalogue([], {"format": 1}), 9)]:
-        with pytest.warns(UserWarning, match="player.b1"):
-            prepare(CONFIG, {"player.b1": b1}, catalogue)
-
-
-def test_every_number_of_optax_has_a_range_that_holds_its_default():
-    for name, function in (BUILT_INS["player"] | BUILT_INS["schedule"]).items():
-        for argument, own in inspect.signature(function).parameters.items():
-            is_constant = type(own.default) in (int, float) and argument != "learning_rate"
-            if name.startswith("optax.") and is_constant:
-                allowed = ranges.range_of(name, argument)
-                assert allowed and allowed.holds(np.array(own.default)), (name, argument)
+def test_negative_momentum_is_allowed():
+    assert prepare(CONFIG, {"player.b1": -0.5}, Catalogue()).config.player.arguments["b1"] == -0.5
 
 
 @pytest.mark.parametrize(

@@ -9,30 +9,31 @@ import inspect
 import warnings
 from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
+from types import ModuleType
 from typing import Any
 
+import numpy as np
 import optax
 import optax.contrib
 
 from deepgames import monitors, players
-from deepgames.lab.config import ranges
 from deepgames.lab.config.bad_input import BadInput, blame
 from deepgames.lab.config.plugins import GIVEN, Functions, as_functions, load_plugin
 from deepgames.lab.config.stock_models import gpt, resnet, transformer
 from deepgames.lab.config.warmup_decay import warmup_decay
 from deepgames.network import errors, gates
 from deepgames.players.nprop_optimiser import nprop_optimiser
-from deepgames.units.checks import require_positive, unknown
+from deepgames.units.checks import is_traced, require_positive, unknown
 from deepgames.units.sets import Box, L1Ball, L2Ball, Simplex
 
 ALL_ROUNDS = "rounds"  # as an argument's value, the length of the run
 
 
-def _exported(module: Any) -> Functions:
+def _exported(module: ModuleType) -> Functions:
     return {name: getattr(module, name) for name in module.__all__}
 
 
-def _public_functions(module: Any, prefix: str) -> Functions:
+def _public_functions(module: ModuleType, prefix: str) -> Functions:
     found = inspect.getmembers(module, inspect.isfunction)
     return {f"{prefix}.{name}": f for name, f in found if not name.startswith("_")}
 
@@ -96,11 +97,40 @@ def _check_like_default(name: str, value: Any, parameter: inspect.Parameter | No
         raise ValueError(f"{name} must be a number, but got {value!r}.")
 
 
+def values_taken(value: optax.ScalarOrSchedule, rounds: int) -> np.ndarray:
+    """A constant's numbers, or a schedule's in up to 1,000 rounds. Traced ones cannot be known."""
+    if callable(value):
+        schedule, when = value, np.unique(np.linspace(0, rounds - 1, 1000).astype(np.int32))
+        try:
+            value = schedule(when)
+        except (TypeError, ValueError):  # a user's schedule may take only one round at a time
+            value = np.array([schedule(0), schedule(rounds - 1)])
+    if is_traced(value) or np.asarray(value).dtype.kind not in "iuf":
+        return np.zeros(0)
+    return np.asarray(value, float).ravel()
+
+
+def _check_range(argument: str, value: optax.ScalarOrSchedule, rounds: int) -> None:
+    """Only the usual constants, with which optax would climb the loss or never forget."""
+    if argument in ("learning_rate", "eps", "weight_decay"):
+        low, high, expected = 0.0, np.inf, "finite, and 0 or more"
+    elif argument in ("b2", "betas", "decay"):
+        low, high, expected = 0.0, 1.0, "at least 0 and below 1"
+    elif argument in ("b1", "momentum"):  # negative momentum is of use in games
+        low, high, expected = -1.0, 1.0, "at least -1 and below 1"
+    else:
+        return
+    values = values_taken(value, rounds)
+    if len(wrong := values[~((low <= values) & (values < high))]):
+        name = f"{argument}'s schedule" if callable(value) else argument
+        raise ValueError(f"{name} must be {expected}, but got {wrong[0]:g}.")
+
+
 class Catalogue:
     """Built-ins, the functions of `plugins` as `stem.function`, and `objects` as `given.model`.
 
-    `record` is the summary or the manifest of a run that is reopened. It may hold what would now be
-    refused. Its plugins must be as they were, unless `accept_changes`.
+    `record` is the summary or the manifest of a run that is reopened. Its plugins must be as they
+    were, unless `accept_changes`.
     """
 
     def __init__(
@@ -110,9 +140,11 @@ class Catalogue:
         objects: Mapping[str, Any] | None = None,
         accept_changes: bool = False,
     ) -> None:
-        self.first_format = record and record.get("first_format", record["format"]) or None
+        self.first_format = record.get("first_format", record["format"]) if record else None
         self.plugins, self.warnings = [Path(path) for path in plugins], list[str]()
-        stems = ["optax", *[GIVEN] * bool(objects), *(path.stem for path in self.plugins)]
+        stems = ["optax", *(path.stem for path in self.plugins)]
+        if objects:
+            stems.append(GIVEN)
         if len(set(stems)) < len(stems):
             raise BadInput(
                 "--plugin: each file needs a name of its own, other than optax or given."
@@ -215,7 +247,10 @@ class Catalogue:
                 if argument == "learning_rate":
                     _check_rate(given[argument], named.get(argument))
                 _check_like_default(argument, given[argument], named.get(argument))
-                self._check_range(name, argument, given[argument], where, context["rounds"])
+                # Format 1 checked no range, and its monitors are built even to predict.
+                is_excused = self.first_format == 1 and ".monitor" in key
+                if (name.startswith("optax.") or argument == "learning_rate") and not is_excused:
+                    _check_range(argument, given[argument], context["rounds"])
         given = {k: v for k, v in offers.items() if k in named and v is not None} | given
         if "within" in parameters and context.get("within") is not None:
             given["within"] = context["within"]
@@ -226,22 +261,6 @@ class Catalogue:
                 raise BadInput(f"{where}: {name} needs this key.")
         with blame(key, *([Exception] if name in self.own else [ValueError, TypeError])):
             return function(**given)
-
-    def _check_range(self, name: str, argument: str, value: Any, key: str, rounds: int) -> None:
-        allowed = ranges.range_of(name, argument) if name.startswith("optax.") else None
-        allowed = ranges.NOT_NEGATIVE if argument == "learning_rate" else allowed
-        if allowed is None:
-            return
-        values = ranges.values_taken(value, rounds)
-        fault = ranges.fault_in(
-            f"{argument}'s schedule" if callable(value) else argument, values, allowed
-        )
-        if fault and self.first_format != 1:
-            raise ValueError(fault)
-        if fault:
-            self.excuse(f"{key}: {fault}")
-        elif allowed is ranges.MOMENTUM and (values < 0).any():
-            self.warn(f"{key} is negative, so each step turns against those before it.")
 
     def _value(self, value: Any, key: str, context: dict[str, Any]) -> Any:
         if isinstance(value, dict) and "name" in value:
