@@ -48,25 +48,23 @@ def test_negative_momentum_is_allowed():
 
 
 @pytest.mark.parametrize(
-    ("backend", "asked", "first_format", "lowered", "recorded"),
+    ("backend", "asked", "lowered", "recorded"),
     [
-        ("gpu", None, None, "DEFAULT", "tensorfloat32"),
-        ("tpu", None, None, "DEFAULT", "bfloat16"),
-        ("tpu", "float32", None, "HIGHEST", "float32"),
-        ("gpu", "float32", None, "HIGHEST", "float32"),
-        ("gpu", "tensorfloat32", None, "HIGH", "tensorfloat32"),
-        ("tpu", "float32", 1, "DEFAULT", "bfloat16"),
-        ("cpu", "tensorfloat32", None, "DEFAULT", "float32"),
+        ("gpu", None, "DEFAULT", "tensorfloat32"),
+        ("tpu", None, "DEFAULT", "bfloat16"),
+        ("tpu", "float32", "HIGHEST", "float32"),
+        ("gpu", "float32", "HIGHEST", "float32"),
+        ("gpu", "tensorfloat32", "HIGH", "tensorfloat32"),
+        ("cpu", "tensorfloat32", "DEFAULT", "float32"),
     ],
 )
 def test_the_network_keeps_its_precision_whatever_a_measure_asks_for(
-    backend, asked, first_format, lowered, recorded, monkeypatch
+    backend, asked, lowered, recorded, monkeypatch
 ):
     monkeypatch.setattr(jax, "default_backend", lambda: backend)
-    catalogue = Catalogue([], first_format and {"format": first_format})
     with jax.default_matmul_precision(None):
-        experiment = prepare(CONFIG, {"train.precision": asked}, catalogue)
-        assert precision_that_runs(experiment.config.train, first_format) == recorded
+        experiment = prepare(CONFIG, {"train.precision": asked}, Catalogue())
+        assert precision_that_runs(experiment.config.train) == recorded
     for context in ("highest", "bfloat16"):
         with jax.default_matmul_precision(context):
             forward = jax.jit(lambda v, x: experiment.setup.evaluate(v, x))  # traced each time

@@ -29,7 +29,7 @@ from tests.lab.runs import stored_state
 FIXTURES = Path(__file__).parents[1] / "fixtures" / "release-0.1"
 EXTENDED = json.loads((FIXTURES / "after-6-epochs.json").read_text())
 ENDED = ["finished", "sweep/members/0001", "shared-ignoring-layout", "galore"]
-KEPT_FAULTS = {"galore": "works on matrices", "shared-ignoring-layout": "protagonist"}
+MISPLAYED = {"galore": "works on matrices", "shared-ignoring-layout": "protagonist"}
 
 pytestmark = pytest.mark.filterwarnings("ignore:This run was begun by an older release")
 
@@ -39,7 +39,7 @@ def copies(tmp_path):
     return shutil.copytree(FIXTURES, tmp_path / "copies")
 
 
-@pytest.mark.parametrize("name", [*ENDED, "interrupted"])
+@pytest.mark.parametrize("name", ["finished", "sweep/members/0001", "interrupted"])
 def test_every_stored_array_is_in_the_state_and_the_count_that_it_lacks_is_unknown(name):
     catalogue = Catalogue([], read_summary(FIXTURES / name))
     experiment = reopen(FIXTURES / name, {}, catalogue, [])
@@ -64,7 +64,7 @@ def test_it_predicts_with_the_test_loss_that_it_reported(name):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("name", EXTENDED)
+@pytest.mark.parametrize("name", [name for name in EXTENDED if name not in MISPLAYED])
 def test_it_goes_on_as_it_would_have_in_its_own_release(name, copies):
     lab.resume(copies / name, {"train.epochs": 5})  # so that the newest format is read back too
     ended = lab.resume(copies / name, {"train.epochs": 6})
@@ -73,8 +73,19 @@ def test_it_goes_on_as_it_would_have_in_its_own_release(name, copies):
         assert {key: summary[key] for key in wanted} == pytest.approx(wanted, rel=1e-4)
         assert (summary["format"], summary["first_format"]) == (3, 1)
         assert pd.isna(summary["skipped_rounds"])
-    if name in KEPT_FAULTS:
-        assert KEPT_FAULTS[name] in str(ended.summary["warnings"])
+
+
+@pytest.mark.parametrize("name", MISPLAYED)
+def test_one_that_was_played_wrongly_opens_but_is_not_played_again(name, copies, tmp_path):
+    folder = copies / name
+    for play in (lambda: lab.resume(folder, {"train.epochs": 6}), lambda: lab.certify(folder)):
+        with pytest.raises(lab.BadInput, match=f"played this run's .*{MISPLAYED[name]}"):
+            play()
+    assert "Layers" in write_report(folder, figures=False).read_text("utf-8")
+    assert lab.export(folder, tmp_path / "weights.safetensors").stat().st_size
+    changes = {"player": "still", "train.start_from": str(folder), "train.rounds": 1}
+    started = lab.run(folder / "config.yaml", changes, out=tmp_path / "new").summary
+    assert started["test_loss"] == pytest.approx(read_summary(folder)["test_loss"], rel=1e-5)
 
 
 @pytest.mark.slow

@@ -1,56 +1,41 @@
 """From a config's choice of player to an optax transformation."""
 
-import dataclasses
-
-import optax
-
 from deepgames.lab.config.bad_input import BadInput, blame
 from deepgames.lab.config.catalogue import Catalogue
 from deepgames.lab.config.plugins import GIVEN
 from deepgames.lab.config.schema import PlayerChoice
 from deepgames.players import combinators
 from deepgames.reading.reading import Found
-from deepgames.units.description import Description
 from deepgames.units.fitness import require_fit
 from deepgames.units.layout import Layout
-from deepgames.units.player import (
-    Player,
-    Rule,
-    describe_early,
-    require_transformation,
-    vector_player,
-)
+from deepgames.units.player import Player, Rule, describe_early, require_transformation
 from deepgames.units.population import per_unit
 from deepgames.units.scopes import whole
-from deepgames.units.sets import ActionSet
+from deepgames.units.sets import ActionSet, same_set
 
 
-def _on_vectors(tx: Rule) -> Rule:
-    update = optax.with_extra_args_support(tx).update
-    return vector_player(tx.init, update, None, needs=["key"])
-
-
-def _as_in_format_1(
-    tx: Rule, is_whole: bool, key: str, layout: Layout, catalogue: Catalogue
-) -> Rule:
-    """A run that began in format 1 goes on with the player that it had, right or wrong."""
-    about = describe_early(tx)
+def _require_as_format_1_played_it(
+    tx: Rule, is_whole: bool, within: ActionSet | None, layout: Layout, key: str
+) -> None:
+    """Release 0.1 played some players as other rules than they are, and today's would differ."""
+    about, fault = describe_early(tx), None
+    is_chain = not is_whole and not isinstance(tx, Player)
     if isinstance(tx, Player) and about.scope == "layer" and layout:
-        catalogue.excuse(f"{key}: it ignores `protagonist: layer`.")
-        return whole(optax.GradientTransformation(tx.init, tx.update))  # not told who is awake
-    if is_whole:
-        return tx
-    if not isinstance(tx, Player) and about.scope in ("layer", "whole"):
-        catalogue.excuse(f"{key}: optax.chain hid its scope, so each unit plays it alone.")
-        return _on_vectors(tx)
-    if not isinstance(tx, Player) and dataclasses.replace(about, scope=None) != Description():
-        return _on_vectors(tx)  # the chain hid its set, and only the config's counted
-    try:
-        require_fit(tx)
-    except ValueError as refusal:
-        catalogue.excuse(f"{key}: {refusal}")
-        return _on_vectors(tx)
-    return tx
+        fault = "it ignored `protagonist: layer`."
+    elif is_chain and about.scope in ("layer", "whole"):
+        fault = "optax.chain hid its scope, so each unit played it alone."
+    elif is_chain and about.within is not None and not (within and same_set(about.within, within)):
+        fault = "optax.chain hid its action set."
+    elif not is_whole:
+        try:
+            require_fit(tx)
+        except ValueError as refusal:
+            fault = f"it was given to each unit. {refusal}"
+    if fault:
+        raise BadInput(
+            f"{key}: release 0.1 played this run's player wrongly: {fault} So the run cannot be "
+            f"resumed or certified. It still opens to report, predict, export and start from."
+        )
 
 
 def build_player(
@@ -69,7 +54,7 @@ def build_player(
     with blame(key):
         require_transformation(tx)
         if catalogue.first_format == 1:
-            tx = _as_in_format_1(tx, choice.whole, key, layout, catalogue)
+            _require_as_format_1_played_it(tx, choice.whole, within, layout, key)
         scope = describe_early(tx).scope
         if choice.whole and choice.name.isidentifier() and scope in (None, "unit"):
             raise BadInput(f"{key}.whole: {choice.name} is a rule for one unit. Set it to false.")

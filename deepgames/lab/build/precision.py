@@ -12,19 +12,19 @@ _MEANINGS = {
 }
 
 
-def matmul_precision(train: TrainConfig, first_format: int | None) -> str:
+def matmul_precision(train: TrainConfig) -> str:
     """The setting for the network's own products. Given there, no later context can change it."""
-    # Format 1 left it to the device. A CPU gains nothing from "highest", which can slow it down.
-    if jax.default_backend() == "cpu" or first_format == 1:
+    # A CPU gains nothing from "highest", which can slow it down.
+    if jax.default_backend() == "cpu":
         return "default"
     asked = jax.default_matmul_precision.value if train.precision is None else train.precision
     return _SETTINGS.get(asked, asked or "default")
 
 
-def precision_that_runs(train: TrainConfig, first_format: int | None) -> str:
+def precision_that_runs(train: TrainConfig) -> str:
     if train.precision == "bfloat16":
         return "bfloat16"
     if jax.default_backend() == "cpu":
         return "float32"
-    setting = matmul_precision(train, first_format)
+    setting = matmul_precision(train)
     return _MEANINGS.get(jax.default_backend(), {}).get(setting, setting)

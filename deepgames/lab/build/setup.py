@@ -69,10 +69,7 @@ def build_setup(
     Given an `example` of the inputs, it first refuses a model that would be too large to train.
     """
     task = Task.of(preprocessing, config.error, catalogue)
-    shape, precision = (
-        preprocessing["shape"],
-        matmul_precision(config.train, catalogue.first_format),
-    )
+    shape, precision = preprocessing["shape"], matmul_precision(config.train)
     dtype = jnp.bfloat16 if config.train.precision == "bfloat16" else None
 
     def made(key: Array, choice: Choice | None = config.model) -> Any:

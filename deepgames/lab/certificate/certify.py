@@ -61,7 +61,7 @@ def _caveats(experiment: Experiment, summary: dict[str, Any], apart: float | Non
     said = list(experiment.catalogue.warnings)
     if summary["status"] != "finished":
         said.append(f"this run is {summary['status']}. Its last checkpoint is used.")
-    precision = precision_that_runs(experiment.config.train, experiment.catalogue.first_format)
+    precision = precision_that_runs(experiment.config.train)
     if precision != "float32":
         said.append(
             f"the network multiplies in {precision}, so figures and brackets that need a pass "

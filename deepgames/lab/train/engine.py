@@ -12,7 +12,7 @@ from jax import Array
 from jax.extend import core
 from jaxtyping import PyTree
 
-from deepgames._xla.compiling import compiled, quick_options, unoptimised
+from deepgames._xla.compiling import compiled, quick_options
 from deepgames.game.game import Game
 from deepgames.game.standings import standings
 from deepgames.game.state import GameState
@@ -160,7 +160,7 @@ class Engine:
             shardings: dict[str, Any] = (
                 {"out_shardings": out or self.placement.along()} if self.placement.mesh else {}
             )
-            options = self.options or (unoptimised() if brief else {})
+            options = self.options or (quick_options() if brief else {})
             jitted = jax.jit(batched, donate_argnums=(1,) if donate else (), **shardings)
             self._compiled[name] = compiled(jitted, options, *arguments)
             self.compile_seconds += time.perf_counter() - began

@@ -132,12 +132,11 @@ class Recorder:
         if is_writer():
             self.folder.mkdir(parents=True, exist_ok=True)
             write_config(self.folder, self.experiment.config)
-        precision = precision_that_runs(
-            self.experiment.config.train, self.experiment.catalogue.first_format
-        )
+        precision = precision_that_runs(self.experiment.config.train)
         if self.progress.rounds and not self.progress.precisions:
             self.progress.precisions.append("unknown")
-        self.progress.precisions += [precision] * (precision not in self.progress.precisions)
+        if precision not in self.progress.precisions:
+            self.progress.precisions.append(precision)
         self.summarise("interrupted")  # true of any run that never gets to say otherwise
         if is_writer():
             if not (path := self.folder / "preprocessing.json").exists():
