@@ -10,7 +10,6 @@ from typing import Any
 
 import jinja2
 import numpy as np
-from markupsafe import Markup
 
 from deepgames.lab.store.escaping import printable
 from deepgames.lab.store.folder import write_whole
@@ -30,7 +29,7 @@ def _asset(name: str) -> str:
     return resources.files("deepgames.report").joinpath("web", name).read_text("utf-8")
 
 
-def _allowed(texts: list[Markup]) -> str:
+def _allowed(texts: list[str]) -> str:
     digests = (hashlib.sha256(text.encode()).digest() for text in texts)
     return " ".join(f"'sha256-{base64.b64encode(digest).decode()}'" for digest in digests)
 
@@ -57,8 +56,8 @@ def _as_json(value: Any) -> Any:
 
 
 def write_page(page: Page, path: Path) -> Path:
-    styles = [Markup(_asset(name)) for name in STYLES]
-    scripts = [Markup(_asset(name)) for name in SCRIPTS]
+    styles = [_asset(name) for name in STYLES]
+    scripts = [_asset(name) for name in SCRIPTS]
     policy = (
         f"default-src 'none'; script-src {_allowed(scripts)}; style-src {_allowed(styles)}; "
         "img-src data:; base-uri 'none'; form-action 'none'"
@@ -73,10 +72,10 @@ def write_page(page: Page, path: Path) -> Path:
     html = templates.from_string(_asset("page.html")).render(
         page=page,
         data=_as_json(data),
-        policy=Markup(policy),
+        policy=policy,
         styles=styles,
         scripts=scripts,
-        licence=Markup(_asset("uplot/LICENSE")),
+        licence=_asset("uplot/LICENSE"),
     )
     write_whole(path, html)
     return path

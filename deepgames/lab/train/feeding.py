@@ -1,9 +1,11 @@
 """Getting examples to the devices: all of them once, or a block of rounds at a time."""
 
+import collections
 import functools
 import math
-from collections.abc import Callable, Iterator, Sequence
-from typing import Any, NamedTuple
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from concurrent.futures import Future, ThreadPoolExecutor
+from typing import Any, NamedTuple, TypeVar
 
 import jax
 import numpy as np
@@ -17,6 +19,8 @@ CHUNK_ROUNDS = 256
 BLOCK_BYTES = 32_000_000  # a block holds no more, unless one round does
 BLOCK_EXAMPLES = 2048  # so that a slow source gives its first block soon
 AHEAD = 2  # blocks that are read while one is played
+Item = TypeVar("Item")
+Read = TypeVar("Read")
 
 
 class Piece(NamedTuple):
@@ -31,11 +35,18 @@ def _padded(rows: np.ndarray, length: int) -> np.ndarray:
     return np.pad(rows, [(0, length - len(rows)), (0, 0)], constant_values=PADDING)
 
 
-def _prefetched(read: Callable[[Any], Any], items: Sequence[Any]) -> Iterator[Any]:
-    import grain  # slow to import, and only streams need it
-
-    options = grain.ReadOptions(num_threads=1, prefetch_buffer_size=AHEAD)
-    return iter(grain.MapDataset.source(items).map(read).to_iter_dataset(options))
+def _prefetched(read: Callable[[Item], Read], items: Iterable[Item]) -> Iterator[Read]:
+    """`map`, with the next few results read in a thread while the caller uses the last."""
+    reader, pending = ThreadPoolExecutor(1), collections.deque[Future[Read]]()
+    try:
+        for item in items:
+            pending.append(reader.submit(read, item))
+            if len(pending) > AHEAD:
+                yield pending.popleft().result()
+        while pending:
+            yield pending.popleft().result()
+    finally:
+        reader.shutdown(wait=False, cancel_futures=True)
 
 
 class ResidentFeed:
@@ -138,7 +149,7 @@ class StreamedFeed:
 
     def batches(self, table: np.ndarray) -> Iterator[tuple[Any, np.ndarray]]:
         rows = np.arange(table.shape[1], dtype=np.int32)
-        for arrays in _prefetched(self._read, list(table[:, None])):
+        for arrays in _prefetched(self._read, table[:, None]):
             yield self.placement.put_columns(arrays, len(rows)), rows
 
 
