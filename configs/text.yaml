@@ -3,10 +3,7 @@
 data: {path: null, format: text, context: 64}
 model: {name: transformer, width: 64, depth: 2, heads: 4}
 player:
-  name: optax.adamw
-  whole: true
+  name: adamw
   learning_rate: {name: warmup_decay, peak_value: 0.008, steps: rounds}
   b1: 0.7
-  b2: 0.99
-  weight_decay: 0.1
 train: {rounds: 1200, batch_size: 16, log_every: 200}

@@ -6,13 +6,14 @@ import re
 import sys
 from collections.abc import Iterator
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, NoReturn
 
 import typer
 
 from deepgames import lab
 from deepgames.cli import display
 from deepgames.lab.config.bad_input import message_of, users_line
+from deepgames.lab.train.placement import is_writer
 
 ConfigName = Annotated[str, typer.Argument(help="A YAML file, or a preset's name.")]
 Folder = Annotated[Path, typer.Argument(help="A run folder.")]
@@ -69,6 +70,12 @@ def plain_errors() -> Iterator[None]:
             raise  # a fault of ours, whose traceback is worth reporting
         display.say(f"Error: {found[0]}", problem=True)
         raise typer.Exit(found[1]) from None
+
+
+def exit_interrupted(folder: Path) -> NoReturn:
+    if is_writer():
+        display.say(f"Interrupted. To carry on: deepgames resume {folder}", problem=True)
+    raise typer.Exit(1)
 
 
 def show_report(*folders: Path, out: Path | None = None, figures: bool = True) -> None:

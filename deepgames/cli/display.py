@@ -1,8 +1,9 @@
 """What the commands print. Users' text stays text: markup is off, and controls are escaped."""
 
 import contextlib
+import itertools
 from collections.abc import Iterator
-from typing import Any
+from typing import Any, Literal
 
 import pandas as pd
 from rich import box
@@ -24,15 +25,16 @@ def say(text: str, *, problem: bool = False) -> None:
 
 
 def show_table(content: formatting.Table) -> None:
-    table = Table(box=box.SIMPLE_HEAD, pad_edge=False, collapse_padding=True)
+    table = Table(box=box.SIMPLE_HEAD, show_edge=False, pad_edge=False, collapse_padding=True)
     for index, header in enumerate(content.headers):
-        side: Any = "left" if index < content.text_columns else "right"
+        side: Literal["left", "right"] = "left" if index < content.text_columns else "right"
         table.add_column(printable(header).replace(" ", "\n"), justify=side, overflow="fold")
     for row in content.rows:
         table.add_row(*map(printable, row))
     console = Console(markup=False, highlight=False, emoji=False)
     console.width = console.width if console.is_terminal else 200  # never fold into a file
     console.print(table)
+    console.line()
 
 
 @contextlib.contextmanager
@@ -52,7 +54,7 @@ def progress_bar() -> Iterator[OnProgress]:
         )
 
 
-def spinner(text: str) -> contextlib.AbstractContextManager[Any]:
+def spinner(text: str) -> contextlib.AbstractContextManager[object]:
     return Console(stderr=True).status(text)
 
 
@@ -63,12 +65,47 @@ def show_sweep(results: pd.DataFrame) -> None:
     say(f"Results are in {results.attrs['folder']}")
 
 
+def _show_layers(run: Run) -> None:
+    # Most commands have no use for the report's code.
+    from deepgames.report.reading import read_run
+    from deepgames.report.run import final_standings
+    from deepgames.report.units import layer_table
+
+    if (standings := final_standings(read_run(run.folder))) is None:
+        return
+    show_table(layer_table(standings, for_terminal=True))
+    say(
+        "Regret: the loss that a unit could have avoided with its best fixed weights,\n"
+        "for each round in which it was awake, going by the gradients that it was given."
+    )
+    if run.summary["dead_units"] == 0:
+        say("No unit is dead.")
+
+
+def _show_scores(summary: dict[str, Any]) -> None:
+    titles = {
+        "": "",
+        "average_": "average play: ",
+        "best_": f"at its best, in round {summary.get('best_round')}: ",
+    }
+    for (prefix, title), split in itertools.product(titles.items(), ("validation", "test")):
+        key = prefix + split
+        if summary.get(f"{key}_loss") is None:
+            continue
+        figures = [f"loss {number(summary[f'{key}_loss'])}"]
+        if (error := summary.get(f"{key}_error")) is not None:
+            figures.append(f"error {percent(error, 2)}")
+        for metric in summary.get("metrics", ()):
+            if f"{key}_{metric}" in summary:
+                figures.append(f"{metric} {number(summary[f'{key}_{metric}'])}")
+        say(f"{(title + split).capitalize()} {', '.join(figures)}.")
+
+
 def show_run(run: Run) -> None:
     summary = run.summary
     for note in summary["data_notes"]:
         say(note)
-    show_table(formatting.layer_table(summary))
-    say("Regret is external PS-Grad regret, per waking round.")
+    _show_layers(run)
     say(
         f"Player: {summary['player']}. {summary['rounds']:,} rounds in "
         f"{summary['train_seconds']:.1f} s, plus {summary['compile_seconds']:.1f} s compiling. "
@@ -76,17 +113,7 @@ def show_run(run: Run) -> None:
     )
     if summary.get("stopped_because"):
         say(f"It stopped early. {summary['stopped_because']}")
-    for split in (
-        f"{of}{own}" for of in ("", "average_", "best_") for own in ("validation", "test")
-    ):
-        loss, error = summary.get(f"{split}_loss"), summary.get(f"{split}_error")
-        if loss is not None:
-            mistakes = "" if error is None else f", error {percent(error, 2)}"
-            title = split.replace("best_", f"at its best, in round {summary.get('best_round')}: ")
-            title = title.replace("average_", "average play: ").capitalize()
-            own = [n for n in summary.get("metrics", ()) if f"{split}_{n}" in summary]
-            more = "".join(f", {name} {number(summary[f'{split}_{name}'])}" for name in own)
-            say(f"{title} loss {number(loss)}{mistakes}{more}.")
+    _show_scores(summary)
     for warning in summary["warnings"]:
         say(f"Warning: {warning}")
     if summary["status"] == "diverged":

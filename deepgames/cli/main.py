@@ -19,6 +19,7 @@ from deepgames.cli.common import (
     Out,
     Overrides,
     Plugins,
+    exit_interrupted,
     plain_errors,
     show_report,
 )
@@ -41,13 +42,15 @@ def _conclude(result: lab.Run | pd.DataFrame) -> None:
         folder, statuses = result.folder, {result.summary["status"]}
     else:
         folder, statuses = Path(result.attrs["folder"]), set(result["status"])
-    is_interrupted = "interrupted" in statuses
-    if is_writer() and is_interrupted:
-        display.say(f"Interrupted. To carry on: deepgames resume {folder}", problem=True)
-    elif is_writer():
-        display.show_run(result) if isinstance(result, lab.Run) else display.show_sweep(result)
+    if "interrupted" in statuses:
+        exit_interrupted(folder)
+    if is_writer():
+        if isinstance(result, lab.Run):
+            display.show_run(result)
+        else:
+            display.show_sweep(result)
         show_report(folder)
-    raise typer.Exit(1 if is_interrupted or "finished" not in statuses else 0)
+    raise typer.Exit(0 if "finished" in statuses else 1)
 
 
 @app.callback()

@@ -8,7 +8,15 @@ import typer
 
 from deepgames import lab
 from deepgames.cli import display
-from deepgames.cli.common import ConfigName, Out, Overrides, Plugins, plain_errors, show_report
+from deepgames.cli.common import (
+    ConfigName,
+    Out,
+    Overrides,
+    Plugins,
+    exit_interrupted,
+    plain_errors,
+    show_report,
+)
 from deepgames.lab.config.loading import parse_overrides
 from deepgames.lab.store.formatting import race_tables
 from deepgames.lab.train.placement import is_writer
@@ -17,9 +25,7 @@ from deepgames.lab.train.placement import is_writer
 def conclude_race(results: pd.DataFrame) -> None:
     about, folder = results.attrs, Path(results.attrs["folder"])
     if about["status"] == "interrupted":
-        if is_writer():
-            display.say(f"Interrupted. To carry on: deepgames resume {folder}", problem=True)
-        raise typer.Exit(1)
+        exit_interrupted(folder)
     if is_writer():
         for table in race_tables(results):
             display.show_table(table)

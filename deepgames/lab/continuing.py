@@ -9,9 +9,9 @@ import pydantic
 
 from deepgames.lab.config.bad_input import BadInput, blame
 from deepgames.lab.config.data_keys import DataConfig
+from deepgames.lab.config.loading import validated
 from deepgames.lab.config.sections import Count, Section, Seed
 from deepgames.lab.data.prompts import as_text, is_file, read_prompt
-from deepgames.units.checks import unknown
 
 
 class Sampling(Section):
@@ -19,16 +19,6 @@ class Sampling(Section):
     temperature: Annotated[float, pydantic.Field(ge=0)] = 1.0
     seed: Seed = 0
     encoding: str | None = None  # of a file, for a run on characters
-
-
-def _sampling(keys: Mapping[str, Any]) -> Sampling:
-    if unfit := sorted(keys.keys() - Sampling.model_fields.keys()):
-        raise BadInput(f"{unfit[0]}: {unknown('key', unfit[0], Sampling.model_fields)}")
-    try:
-        return Sampling.model_validate(keys)
-    except pydantic.ValidationError as error:
-        fault = error.errors()[0]
-        raise BadInput(f"{fault['loc'][0]}: {fault['msg']}, but got {fault['input']!r}.") from error
 
 
 def _next_tokens(
@@ -59,7 +49,7 @@ def continued(
     keys: Mapping[str, Any],
 ) -> pd.DataFrame:
     """One row, with the `prompt` and its `continuation`. `attrs["text"]` is the two together."""
-    how, notes = _sampling(keys), []
+    how, notes = validated(Sampling, dict(keys)), []
     config = trained_on.model_copy(update={"encoding": how.encoding or trained_on.encoding})
     with blame(prompt if is_file(prompt) else "prompt", ValueError, OSError):
         given = read_prompt(prompt, known, config)

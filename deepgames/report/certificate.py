@@ -1,11 +1,11 @@
 """What the page takes from a run's certificate."""
 
-import decimal
 from typing import Any
 
 import numpy as np
 
-from deepgames.lab.store.formatting import number
+from deepgames.lab.certificate.headline import qualifiers
+from deepgames.lab.store.formatting import bracket, number
 from deepgames.report.content import Headline
 
 Certificate = dict[str, Any]
@@ -15,26 +15,13 @@ SAVINGS = {
 }
 
 
-def _bracket(lower: float | None, upper: float | None) -> str:
-    """Rounded outwards, so that it is still true."""
-    low, high = (
-        end is not None and number(float(decimal.Context(3, way).create_decimal(repr(end))))
-        for end, way in [(lower, decimal.ROUND_FLOOR), (upper, decimal.ROUND_CEILING)]
-    )
-    if not low:
-        return f"at most {high}" if high else "unknown"
-    return f"{low} to {high}" if high else f"at least {low}"
-
-
 def savings(certificate: Certificate) -> list[Headline]:
     found, figures = [], certificate.get("headline") or {}
     for key, (label, loss, kind) in SAVINGS.items():
         if key in figures:
-            value = _bracket(figures.get(f"{key}_at_least"), figures[key])
-            beside = "unknown" if figures.get(loss) is None else number(figures[loss])
-            terms = ["an estimate"] * bool(figures.get(f"{key}_estimate"))
-            terms += ["if the error is convex"] * (figures.get("holds") == "if convex")
-            terms += ["with gates held fixed", f"{kind} loss is {beside}"]
+            value = bracket(figures.get(f"{key}_at_least"), figures[key])
+            terms = qualifiers(figures, key)
+            terms += ["with gates held fixed", f"{kind} loss is {number(figures.get(loss))}"]
             found.append(Headline(label, value, "; ".join(terms)))
     return found
 

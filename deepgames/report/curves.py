@@ -83,8 +83,9 @@ def layer_sections(
     return [
         Section(
             "Regret",
-            "Each layer's regret per waking round. The band holds the middle 80% of its units. Low "
-            f"regret is not low loss: a unit that never wakes has none.{left_out}",
+            "Each layer's regret per waking round. The band holds the middle 80% of the units "
+            f"that have woken. Low regret is not low loss: a unit that never wakes has none."
+            f"{left_out}",
             lines=[f"Regret is not finite in {', '.join(lost)}."] if lost else [],
             charts=regrets,
         ),

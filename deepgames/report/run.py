@@ -34,7 +34,7 @@ def _headline(summary: dict[str, Any]) -> list[Headline]:
         "Dead units": percent(summary["dead_units"]),
         "Zero weights": percent(summary["zero_weights"]),
     }
-    return [Headline(label, text) for label, text in figures.items() if text != "-"]
+    return [Headline(label, text) for label, text in figures.items() if text != "unknown"]
 
 
 def _learning(metrics: pd.DataFrame) -> list[Section]:
@@ -52,7 +52,7 @@ def _learning(metrics: pd.DataFrame) -> list[Section]:
     return [Section("Loss and error", text, charts=charts)]
 
 
-def _at_the_end(record: Record) -> Snapshot | None:
+def final_standings(record: Record) -> Snapshot | None:
     """A run that was extended and then interrupted still has the `units.csv` of its first end."""
     if record.summary["status"] == "interrupted" or not len(table := record.units()):
         return None
@@ -66,7 +66,7 @@ def _at_the_end(record: Record) -> Snapshot | None:
 
 def _units(record: Record, certificate: Certificate | None) -> Units | None:
     history = read_snapshots(record.folder, OVER_TIME)
-    if (now := _at_the_end(record) or (history[-1] if history else None)) is None:
+    if (now := final_standings(record) or (history[-1] if history else None)) is None:
         return None
     now = now._replace(figures={k: now.figures[k] for k in FROM_UNITS_CSV if k in now.figures})
     layers, is_over = record.summary["layers"], record.summary["status"] != "interrupted"
@@ -119,7 +119,9 @@ def run_page(record: Record) -> Page:
     sections = _learning(record.metrics)
     sections += layer_sections(record.layers, units.bounds_on if units else {})
     if units:
-        text = "A unit is dead if no training example wakes it." * ("dead" in units.now.figures)
+        text = "Medians are over the units that ever woke."
+        if "dead" in units.now.figures:
+            text += " A unit is dead if no training example wakes it."
         sections.append(Section("Layers", text, table=layer_table(units.now)))
     if certificate:
         sections.append(

@@ -75,7 +75,7 @@ def test_the_digits_preset_learns():
     assert summary["test_error"] < 0.1
     assert len(units) == 32 + 32 + 10
     assert 0 < units["wake_rate"][:64].mean() < 1 == units["wake_rate"][64:].min()
-    for text in ("dense3", "regret", "wake", "dead", "zero", f"{summary['test_error']:.2%}"):
+    for text in ("dense3", "regret", "wake", "dead", f"{summary['test_error']:.2%}"):
         assert text in result.stdout
 
 

@@ -11,8 +11,8 @@ from scipy.optimize import minimize
 
 from deepgames import lab
 from deepgames.lab.build.experiment import prepare
-from deepgames.lab.certificate.sentences import at_most
 from deepgames.lab.config.catalogue import Catalogue
+from deepgames.lab.store.formatting import at_most
 
 RATE, ROUNDS = 0.05, 6
 CONFIG = {
@@ -130,9 +130,8 @@ def test_every_figure_in_the_sentences_is_true_of_the_loss_and_the_set_that_they
     (headline,) = (text for text in said if "\nNow: " in text)
     brackets = [(hindsight, "could have saved", gains(seen.get)), (nash, "could save", now)]
     for sentence, words, truth in brackets:
-        lower, upper, who = re.search(
-            f"{words} from {NUMBER} to {NUMBER} .(.*).\\.", headline
-        ).groups()
+        claim = f", ([^,]*) {words} at least {NUMBER}, and no unit {words} more than {NUMBER}\\."
+        who, lower, upper = re.search(claim, headline).groups()
         assert float(lower) - 1e-7 <= truth[who] == max(truth.values()) <= float(upper) + 1e-7
         lines = re.findall(f"  (.*): from {NUMBER} to {NUMBER}", sentence)
         assert {who for who, _, _ in lines} == set(players)

@@ -181,7 +181,9 @@ def certify(
         now = gaps.result()
     now.contest.doubt = history.contest.doubt = now.contest.doubt or history.contest.doubt
     found = plain(
-        measures.of_the_ledger(ledger, history, found) | found | measures.of_the_weights(now)
+        measures.of_the_ledger(ledger, history, found)
+        | found
+        | measures.of_the_weights(now, ledger)
     )
     score = engine.evaluate(engine.evaluated(state), "train").means
     gates = {  # a table's rows for tokens that never come are dead, and that is no fault

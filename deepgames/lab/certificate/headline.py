@@ -8,7 +8,8 @@ from deepgames.analysis.bracket import IF_CONVEX, LOWER_ONLY, PROVED
 from deepgames.lab.build.experiment import Experiment
 from deepgames.lab.certificate.now import Now
 from deepgames.lab.certificate.past import Past
-from deepgames.lab.certificate.sentences import NO_SET, Terms, figure, from_to
+from deepgames.lab.certificate.sentences import NO_SET, Terms
+from deepgames.lab.store.formatting import at_least, at_most, bracket, number
 from deepgames.units.convex import is_known_convex
 
 SETTLED = 0.01  # the share of the training loss that no single unit can save once it has settled
@@ -74,7 +75,7 @@ def headline(
 
 
 def _share(part: float, loss: float) -> str:
-    return f"{float(f'{100 * part / abs(loss):.2g}'):g}%" if loss else figure(part)
+    return f"{float(f'{100 * part / abs(loss):.2g}'):g}%" if loss else number(part)
 
 
 def _verdict_in_words(own: dict[str, Any], terms: Terms) -> str:
@@ -113,12 +114,27 @@ def _verdict_in_words(own: dict[str, Any], terms: Terms) -> str:
     return text
 
 
-def _savings(own: dict[str, Any], key: str, terms: Terms) -> str:
-    text, by = from_to(own[f"{key}_at_least"], own[key]), own[f"{key}_by"]
-    notes = [terms.who(by["layer"], by["unit"])] if by else []
-    notes += ["an estimate"] * bool(own[f"{key}_estimate"])
-    notes += ["if the error is convex"] * (own["holds"] == IF_CONVEX)
-    return text + f" ({'; '.join(notes)})" * bool(notes)
+def qualifiers(figures: dict[str, Any], key: str) -> list[str]:
+    """What must be said beside one of the two savings. An older certificate may lack the keys."""
+    notes = []
+    if figures.get(f"{key}_estimate"):
+        notes.append("an estimate")
+    if figures.get("holds") == IF_CONVEX:
+        notes.append("if the error is convex")
+    return notes
+
+
+def _savings(figures: dict[str, Any], key: str, verb: str, terms: Terms) -> str:
+    lower, upper, by = figures[f"{key}_at_least"], figures[key], figures[f"{key}_by"]
+    clauses = []
+    if lower is not None:
+        who = terms.who(by["layer"], by["unit"]) if by else "the best unit"
+        clauses.append(f"{who} {verb} at least {at_least(lower)}")
+    if upper is not None:
+        clauses.append(f"no unit {verb} more than {at_most(upper)}")
+    text = ", and ".join(clauses) or f"it is unknown what one unit {verb}"
+    notes = "; ".join(qualifiers(figures, key))
+    return f"{text} ({notes})" if notes else text
 
 
 def _conditions(certificate: dict[str, Any], terms: Terms) -> str:
@@ -150,13 +166,13 @@ def _how_sure(own: dict[str, Any]) -> list[str]:
         if sample["interval"]:
             said[-1] += (
                 f" On {sample['other_examples']:,} others, the same move saves "
-                f"{from_to(*sample['interval'])}, with 95% confidence."
+                f"{bracket(*sample['interval'], before='from')}, with 95% confidence."
             )
     if sample := own["could_have_saved_estimate"]:
         said.append(
             f"The lower end for the run is from a sample of {sample['rounds']:,} of its "
             f"{sample['of']:,} rounds (certify.sample_rounds): the weights found would have saved "
-            f"{from_to(*sample['interval'])} a round, with 95% confidence."
+            f"{bracket(*sample['interval'], before='from')} a round, with 95% confidence."
         )
     return said
 
@@ -169,17 +185,11 @@ def _table(title: str, rows: list[tuple[str, ...]]) -> str:
 
 def _cell(own: dict[str, Any], key: str) -> str:
     lower, upper = own[f"{key}_at_least"], own[key]
-    return from_to(None if lower == 0 and upper else lower, upper).removeprefix("from ")
+    return bracket(None if lower == 0 and upper else lower, upper)
 
 
 def _by_layer(certificate: dict[str, Any]) -> str:
     layers, measures = certificate["headline"]["layers"], certificate["measures"]
-
-    def typical_regret(name: str) -> float | None:
-        """Units that never woke have none, and most of a table's rows may be such."""
-        regrets = np.array(measures["relative_regret"]["layers"][name]["values"], float)
-        woke = regrets[np.array(measures["hindsight_regret"]["layers"][name]["wake_rate"]) > 0]
-        return float(np.median(woke)) if woke.size and np.isfinite(woke).all() else None
 
     def promise(name: str) -> list[float]:
         return [-(layers[name][key] or 0) for key in ("could_save_now_at_least", "could_save_now")]
@@ -189,7 +199,7 @@ def _by_layer(certificate: dict[str, Any]) -> str:
             name,
             _cell(layers[name], "could_save_now"),
             _cell(layers[name], "could_have_saved"),
-            figure(typical_regret(name)),
+            number(measures["relative_regret"]["layers"][name]["median"]),
         )
         for name in sorted(layers, key=promise)[:LAYERS_SHOWN]
     ]
@@ -213,8 +223,8 @@ def _by_move(certificate: dict[str, Any], terms: Terms) -> str:
     rows = [
         (
             size(row["size"]),
-            from_to(row["lower"], row["upper"]).removeprefix("from "),
-            "" if row["layer"] is None else figure(row["true_gain"]),
+            bracket(row["lower"], row["upper"]),
+            "" if row["layer"] is None else number(row["true_gain"]),
             "" if row["layer"] is None else terms.who(row["layer"], row["unit"]),
         )
         for row in certificate["measures"]["gap_by_move"]["sizes"]
@@ -234,11 +244,10 @@ def headline_sentences(certificate: dict[str, Any], terms: Terms) -> list[str]:
     own = certificate["headline"]
     lines = [
         _verdict_in_words(own, terms),
-        f"Now: the training loss is {figure(own['train_loss'])}, and the best single unit could "
-        f"save {_savings(own, 'could_save_now', terms)}.",
-        f"Over the run: the mean loss a round (the online loss) was {figure(own['online_loss'])}, "
-        f"and with fixed weights the best single unit could have saved "
-        f"{_savings(own, 'could_have_saved', terms)}.",
+        f"Now: the training loss is {number(own['train_loss'])}. Moving alone, "
+        f"{_savings(own, 'could_save_now', 'could save', terms)}.",
+        f"Over the run: the mean loss a round (the online loss) was {number(own['online_loss'])}. "
+        f"With fixed weights, {_savings(own, 'could_have_saved', 'could have saved', terms)}.",
         _conditions(certificate, terms),
         *_how_sure(own),
     ]

@@ -5,6 +5,7 @@ from typing import Any
 
 import jax
 import numpy as np
+from jax.typing import ArrayLike
 
 from deepgames._xla.compiling import quick_jit
 from deepgames.analysis import gaps
@@ -14,11 +15,12 @@ from deepgames.lab.build.experiment import Experiment
 from deepgames.lab.certificate.now import Now
 from deepgames.lab.certificate.past import Past
 from deepgames.lab.certificate.rerun import Rerun
+from deepgames.lab.store.results import layer_quantile
 from deepgames.network.frozen import freeze
 from deepgames.units.custom_maps import map_regret
-from deepgames.units.ledger import LedgerState, relative_regret, waking_regret
+from deepgames.units.ledger import LedgerState, accounts, relative_regret, waking_regret
 from deepgames.units.linear_maps import linear_regret
-from deepgames.units.trees import Inputs, Params
+from deepgames.units.trees import Inputs, Params, Variables
 
 GATE_SAMPLE = 1000  # training examples on which switches and the zannis' gap are measured
 FIXED = "any fixed weights in the unit's set, as `sets` gives it"
@@ -28,11 +30,15 @@ def _measure(loss: str, against: str, kind: str, layers: Any, **more: Any) -> di
     return {"loss": loss, "against": against, "kind": kind, **more, "layers": layers}
 
 
-def _by_layer(figures: Mapping[str, Any]) -> dict[str, Any]:
-    return {
-        name: {"max": np.max(v, axis=-1), "median": np.median(v, axis=-1), "values": v}
-        for name, v in jax.device_get(dict(figures)).items()
-    }
+def _by_layer(figures: Mapping[str, ArrayLike], ledger: LedgerState | None) -> dict[str, Any]:
+    """With no `ledger` the figures are not of units, and all count in the median."""
+    books = {} if ledger is None else accounts(ledger)
+    layers = {}
+    for name, values in jax.device_get(dict(figures)).items():
+        rounds = np.asarray(books[name].rounds) if books else np.ones(values.shape[-1])
+        median = layer_quantile(values, rounds)
+        layers[name] = {"max": values.max(axis=-1), "median": median, "values": values}
+    return layers
 
 
 def of_the_ledger(ledger: LedgerState, past: Past, replayed: dict[str, Any]) -> dict[str, Any]:
@@ -45,9 +51,12 @@ def of_the_ledger(ledger: LedgerState, past: Past, replayed: dict[str, Any]) -> 
     for name, layer in hindsight.items():
         layer["wake_rate"] = past.contest.worth[name]
     return {
-        "external_regret": _measure("PS-Grad", FIXED, "exact", _by_layer(external)),
+        "external_regret": _measure("PS-Grad", FIXED, "exact", _by_layer(external, ledger)),
         "relative_regret": _measure(
-            "PS-Grad, as a multiple of the no-regret rate", FIXED, "exact", _by_layer(relative)
+            "PS-Grad, as a multiple of the no-regret rate",
+            FIXED,
+            "exact",
+            _by_layer(relative, ledger),
         ),
         "hindsight_regret": _measure("PS-Pred", FIXED, "bracket", hindsight),
         "equilibrium": {
@@ -63,22 +72,25 @@ def of_the_ledger(ledger: LedgerState, past: Past, replayed: dict[str, Any]) -> 
 
 def of_the_replay(experiment: Experiment, run: Rerun) -> dict[str, Any]:
     """Measures that need the past rounds, each per waking round."""
-    options, state = experiment.config.certify, (run.ledgers[-1], run.tracked)
+    options, ledger = experiment.config.certify, run.ledgers[-1]
+    state = ledger, run.tracked
     linear = quick_jit(linear_regret)(state) if run.tracked[0].moments else {}
     found = {
-        "linear_regret": _measure("PS-Grad", "linear maps of the set", "exact", _by_layer(linear)),
+        "linear_regret": _measure(
+            "PS-Grad", "linear maps of the set", "exact", _by_layer(linear, ledger)
+        ),
         "window_regret": _measure(
             "PS-Grad",
             f"{FIXED}, in each window",
             "exact",
-            _by_layer(window_regret(run.ledgers)),
+            _by_layer(window_regret(run.ledgers), ledger),
             ends=run.ends,
         ),
         "switching_regret": _measure(
             "PS-Grad",
             f"weights that switch at most {options.switches} times, at the ends of windows",
             "exact",
-            _by_layer(switching_regret(run.ledgers, options.switches)),
+            _by_layer(switching_regret(run.ledgers, options.switches), ledger),
         ),
     }
     if run.monitors:
@@ -92,12 +104,12 @@ def of_the_replay(experiment: Experiment, run: Rerun) -> dict[str, Any]:
     if options.maps:
         against = ", ".join(options.maps)
         found["map_regret"] = _measure(
-            "PS-Grad", against, "exact", _by_layer(quick_jit(map_regret)(state))
+            "PS-Grad", against, "exact", _by_layer(quick_jit(map_regret)(state), ledger)
         )
     return found
 
 
-def of_the_weights(now: Now) -> dict[str, Any]:
+def of_the_weights(now: Now, ledger: LedgerState) -> dict[str, Any]:
     """Measures of one set of weights, on the training data or their sample, in evaluation mode."""
     nash, frozen = now.contest.as_layers(), "with zannis and other units frozen"
     for name, layer in nash.items():
@@ -106,7 +118,9 @@ def of_the_weights(now: Now) -> dict[str, Any]:
             layer["as_one_player"]["true_gain"] = now.true_gains[name][0]
             layer["true_gain"] = np.full(len(layer["lower"]), np.nan)
     return {
-        "kkt_gap": _measure("PS-Grad on the training set", FIXED, "exact", _by_layer(now.kkt)),
+        "kkt_gap": _measure(
+            "PS-Grad on the training set", FIXED, "exact", _by_layer(now.kkt, ledger)
+        ),
         "nash_gap": _measure("PS-Pred on the training set", f"{FIXED}, {frozen}", "bracket", nash),
         "gap_by_move": {
             "loss": "PS-Pred on the training set",
@@ -135,7 +149,7 @@ def gate_movement(experiment: Experiment, run: Rerun) -> dict[str, Any]:
     switches = gate_switches(model, run.variables, x, kwargs=kwargs, layout=experiment.shapes)
 
     @quick_jit
-    def zannis(moved_at: dict[str, Any], params: Params, x: Inputs) -> Any:
+    def zannis(moved_at: Variables, params: Params, x: Inputs) -> dict[str, jax.Array]:
         others = {name: tree for name, tree in moved_at.items() if name != "params"}
         frozen = freeze(model, moved_at["params"], x, collections=others, kwargs=kwargs)
         return gaps.zanni_gap(frozen.replace(params=params))
@@ -144,7 +158,7 @@ def gate_movement(experiment: Experiment, run: Rerun) -> dict[str, Any]:
     return {
         "gate_switches": {
             "about": f"the share of components, on {len(x):,} examples, that switch in each window",
-            "layers": _by_layer(switches),
+            "layers": _by_layer(switches, None),
         },
         "zanni_gap": _measure(
             "squared distance from the tangent, per example",

@@ -196,10 +196,14 @@ class _Gaps:
 
     def _true_gain(self, contest: Contest, name: str, unit: int) -> float:
         """With the gates free to move, and with what it saves in penalty."""
-        own, w = self.responses, contest.weights[name, unit]
-        penalty = own.penalties[name]
-        saved = 0 if penalty is None else own.positions[name].paid[unit] - float(penalty(w))
-        return own.true_fall(name, [unit], w[:, None]) + saved
+        w = contest.weights[name, unit]
+        fall = self.responses.true_fall(name, [unit], w[:, None])
+        return fall + self._penalty_saved(name, unit, w)
+
+    def _penalty_saved(self, name: str, unit: int, w: np.ndarray) -> float:
+        if (penalty := self.responses.penalties[name]) is None:
+            return 0.0
+        return self.responses.positions[name].paid[unit] - float(penalty(w))
 
     def moves(self, whole: Contest) -> list[dict[str, Any]]:
         """The best unit's gain against the size of its move."""
@@ -237,8 +241,7 @@ class _Gaps:
         cases = [Case(own.params, *batch, shares) for batch, shares in fresh]
         (name, unit), w = leader, contest.weights[leader][:, None]
         costs = np.concatenate(own.products.change(cases, name, np.array([unit]), w).by_example)
-        penalty = own.penalties[name]
-        saved = 0 if penalty is None else own.positions[name].paid[unit] - float(penalty(w[:, 0]))
+        saved = self._penalty_saved(name, unit, w[:, 0])
         return found | {
             "other_examples": len(rows),
             "interval": interval(saved - costs[: len(rows)]),

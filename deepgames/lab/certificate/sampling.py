@@ -5,22 +5,17 @@ from typing import NamedTuple
 
 import numpy as np
 
+from deepgames.lab.store.results import half_width, t_half_width
+
 STEERING = 8  # rounds
-
-
-def _student(mean: float, variance: float, freedom: float, choices: int) -> tuple[float, float]:
-    """The 95% interval, widened if it is to be the best of some `choices`."""
-    from scipy.special import stdtrit  # slow to import
-
-    reach = stdtrit(freedom, 1 - 0.025 / choices) * variance**0.5 if variance else 0
-    return float(mean - reach), float(mean + reach)
 
 
 def interval(values: np.ndarray) -> tuple[float, float]:
     """For the mean of whatever `values` were drawn from."""
     if len(values) < 2:
         return -np.inf, np.inf
-    return _student(values.mean(), values.var(ddof=1) / len(values), len(values) - 1, 1)
+    mean, reach = float(values.mean()), float(half_width(values))
+    return mean - reach, mean + reach
 
 
 def _edges(total: int, count: int, least: int) -> np.ndarray:
@@ -75,4 +70,5 @@ class RoundSample(NamedTuple):
         total = sum(values[at] for at in self.steering) + lengths @ drawn.mean(axis=1)
         parts = lengths * (lengths - 2) * drawn.var(axis=1, ddof=1) / 2 / self.total**2
         freedom = parts.sum() ** 2 / np.square(parts).sum() if parts.any() else 1
-        return _student(total / self.total, parts.sum(), freedom, choices)
+        mean, reach = float(total / self.total), float(t_half_width(parts.sum(), freedom, choices))
+        return mean - reach, mean + reach

@@ -1,6 +1,5 @@
 """A certificate in plain sentences. Each names its loss, and what a player is compared with."""
 
-import decimal
 from collections.abc import Mapping
 from typing import Any, NamedTuple
 
@@ -9,6 +8,7 @@ import numpy as np
 from deepgames.analysis.bracket import PROVED
 from deepgames.lab.build.experiment import Experiment
 from deepgames.lab.build.task import TOKENS
+from deepgames.lab.store.formatting import at_most, bracket, number
 from deepgames.units.layout import LayerEntry
 from deepgames.units.sets import BUILT_IN, ActionSet, Box, L1Ball, L2Ball
 
@@ -71,25 +71,6 @@ class Terms(NamedTuple):
         return f"{name} plus its own penalty" if self.penalised else name
 
 
-def figure(value: float | None, rounding: str = decimal.ROUND_HALF_EVEN) -> str:
-    if value is None:
-        return "unknown"
-    return f"{float(decimal.Context(3, rounding).create_decimal(repr(value))):.3g}"
-
-
-def at_most(value: float | None) -> str:
-    """Rounded up, so that a bound stays one."""
-    return figure(value, decimal.ROUND_CEILING)
-
-
-def from_to(lower: float | None, upper: float | None) -> str:
-    """A bracket in words. An end that is None is unknown."""
-    least = figure(lower, decimal.ROUND_FLOOR)
-    if lower is None:
-        return "an unknown amount" if upper is None else f"at most {at_most(upper)}"
-    return f"at least {least}" if upper is None else f"from {least} to {at_most(upper)}"
-
-
 def _furthest(measure: dict[str, Any], key: str) -> list[tuple[str, int, dict[str, Any]]]:
     """The units of largest figure. One whose figure is unknown may be the largest, so it leads."""
 
@@ -107,7 +88,7 @@ def _furthest(measure: dict[str, Any], key: str) -> list[tuple[str, int, dict[st
 
 def _bracket_lines(title: str, measure: dict[str, Any], terms: Terms, key: str) -> str:
     def line(who: str, row: dict[str, Any]) -> str:
-        text = f"  {who}: {from_to(row['lower'], row['upper'])}"
+        text = f"  {who}: {bracket(row['lower'], row['upper'], 'from')}"
         text += " (not converged)" * (not row["closed"] and row["upper"] is not None)
         if (gain := row.get("true_gain")) is not None:
             change = f"{'falls' if gain >= 0 else 'rises'} by {abs(gain):.3g}"
@@ -149,14 +130,18 @@ def _where_it_stands(certificate: dict[str, Any], terms: Terms) -> str:
     dead = sum(len(layer["dead_units"]) for layer in gates.values())
     shares = np.concatenate([np.array(layer["values"], float) for layer in gates.values()])
     known = shares[~np.isnan(shares)]
-    unknown = f" That is unknown for {len(shares) - len(known)} more." * (len(known) < len(shares))
+    deaths = f"{dead} of the {len(known)} units are dead: no training example wakes them."
+    if not dead:
+        deaths = "No unit is dead."
+    if unknown := len(shares) - len(known):
+        deaths = f"{dead} of the {len(known)} units whose gates are known are dead. "
+        deaths += f"That is unknown for {unknown} more."
     return (
         f"After {certificate['at_round']:,} rounds the training loss is "
-        f"{figure(certificate['train_loss'])}{'' if error is None else f' (error {error:.2%})'}. "
+        f"{number(certificate['train_loss'])}{'' if error is None else f' (error {error:.2%})'}. "
         f"That is the mean {terms.error} on the training data, with any random gates off"
         f"{' and no penalty' * terms.penalised}. On average a unit is awake for "
-        f"{known.mean() if len(known) else np.nan:.0%} of its inputs. No training example "
-        f"wakes {dead} of the {len(known)} players.{unknown}"
+        f"{known.mean() if len(known) else np.nan:.0%} of its inputs. {deaths}"
     )
 
 
@@ -177,10 +162,8 @@ def _what_is_compared(sets: dict[str, str], terms: Terms) -> str:
 
 
 def _regrets(found: dict[str, Any], terms: Terms) -> list[str]:
-    epsilon, (name, unit, _) = (
-        found["equilibrium"],
-        _furthest(found["external_regret"], "values")[0],
-    )
+    epsilon = found["equilibrium"]
+    name, unit, _ = _furthest(found["external_regret"], "values")[0]
     linearised = (
         f"With the best fixed weights in its set, no player would have lowered the tangent of "
         f"{terms.loss('the loss')} by more than ε = {at_most(epsilon['coarse'])} a round, over "
@@ -196,7 +179,7 @@ def _regrets(found: dict[str, Any], terms: Terms) -> list[str]:
     )
     name, unit, layer = _furthest(found["relative_regret"], "values")[0]
     linearised += (
-        f" Summed over all players, the regrets come to {figure(epsilon['sum_of_regrets'])}."
+        f" Summed over all players, the regrets come to {number(epsilon['sum_of_regrets'])}."
     )
     if (multiple := layer["values"][unit]) is not None:
         linearised += (
@@ -212,7 +195,7 @@ def _regrets(found: dict[str, Any], terms: Terms) -> list[str]:
         said.append(
             f"Against the hard-wired rule, constant arms and any policies given, the largest "
             f"regret in the loss plus prices, among {len(regrets)} of the monitors of {name}, is "
-            f"{figure(None if None in regrets else max(regrets))} an example."
+            f"{number(None if None in regrets else max(regrets))} an example."
         )
     return said
 

@@ -24,6 +24,7 @@ from deepgames.lab.config.yaml_text import (
 from deepgames.units.checks import unknown
 
 ConfigLike = str | Path | Mapping[str, Any]
+Keys = typing.TypeVar("Keys", bound=Section)
 
 
 def presets() -> dict[str, Path]:
@@ -111,27 +112,26 @@ def _override(tree: dict[str, Any], overrides: Mapping[str, Any], catalogue: Cat
                 del section[stale]
 
 
-def _keys_at(location: Sequence[Any]) -> list[str]:
+def _keys_at(section: Any, location: Sequence[int | str]) -> list[str]:
     def section_in(annotation: Any) -> Any:
         if isinstance(annotation, type) and issubclass(annotation, Section):
             return annotation
         return next(filter(None, map(section_in, typing.get_args(annotation))), None)
 
-    section: Any = Config
     for part in location:
         if part in section.model_fields:
             section = section_in(section.model_fields[part].annotation)
     return [field.alias or key for key, field in section.model_fields.items()]
 
 
-def _explain(error: pydantic.ValidationError) -> str:
+def _explain(section: type[Section], error: pydantic.ValidationError) -> str:
     lines: dict[str, str] = {}
     for fault in error.errors():
         # Pydantic appends the name of each member of a union that it tried.
         place = [p for p in fault["loc"] if not any(m in str(p) for m in ("[", "constrained-"))]
         key = ".".join(map(str, place))
         if fault["type"] == "extra_forbidden":
-            text = unknown("key", fault["loc"][-1], _keys_at(fault["loc"][:-1]))
+            text = unknown("key", fault["loc"][-1], _keys_at(section, fault["loc"][:-1]))
         elif fault["type"] == "missing":
             text = "this key is required."
         elif fault["type"] == "value_error":
@@ -144,11 +144,15 @@ def _explain(error: pydantic.ValidationError) -> str:
     return "\n".join(list(lines.values())[:5])
 
 
+def validated(section: type[Keys], tree: Mapping[str, Any]) -> Keys:
+    try:
+        return section.model_validate(tree)
+    except pydantic.ValidationError as error:
+        raise BadInput(_explain(section, error)) from error
+
+
 def load_config(source: ConfigLike, overrides: Mapping[str, Any], catalogue: Catalogue) -> Config:
     with blame("the config is nested too deeply", RecursionError):
         tree = _read(source)
         _override(tree, overrides, catalogue)
-    try:
-        return Config.model_validate(tree)
-    except pydantic.ValidationError as error:
-        raise BadInput(_explain(error)) from error
+    return validated(Config, tree)

@@ -1,16 +1,13 @@
 """What a race's table shows, and what it does not, in words."""
 
 from collections.abc import Sequence
-from typing import Any
 
 import pandas as pd
 
 from deepgames.lab.config.race_keys import RaceConfig
 from deepgames.lab.race.scoring import edges
 from deepgames.lab.race.stages import Outcome
-from deepgames.lab.store.formatting import with_interval
-
-Row = dict[Any, Any]
+from deepgames.lab.store.formatting import Row, with_interval
 
 
 def _count(number: int, thing: str) -> str:

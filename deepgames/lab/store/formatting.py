@@ -1,5 +1,6 @@
 """Figures as text, shared by the terminal and the report."""
 
+import decimal
 import json
 import math
 from typing import Any, NamedTuple
@@ -8,6 +9,8 @@ import pandas as pd
 
 from deepgames.lab.store.results import SEED_FIGURES
 
+Row = dict[Any, Any]  # of a data frame, by column
+
 
 class Table(NamedTuple):
     headers: list[str]
@@ -15,36 +18,41 @@ class Table(NamedTuple):
     text_columns: int = 1
 
 
-def number(value: float | None, digits: int = 3) -> str:
-    return "-" if pd.isna(value) else f"{value:.{digits}g}"
+def number(value: float | None, digits: int = 3, rounding: str | None = None) -> str:
+    """To so many significant digits: the nearest, or by one of `decimal`'s ways of `rounding`."""
+    if value is None or math.isnan(value):
+        return "unknown"
+    if rounding is not None:
+        value = float(decimal.Context(digits, rounding).create_decimal(repr(float(value))))
+    return f"{value:.{digits}g}"
+
+
+def at_most(value: float | None) -> str:
+    """Rounded up, so that a bound stays one."""
+    return number(value, rounding=decimal.ROUND_CEILING)
+
+
+def at_least(value: float | None) -> str:
+    return number(value, rounding=decimal.ROUND_FLOOR)
+
+
+def bracket(lower: float | None, upper: float | None, before: str = "") -> str:
+    """An end that is None is unknown. If neither is, they come after the word `before`."""
+    if lower is None:
+        return "unknown" if upper is None else f"at most {at_most(upper)}"
+    if upper is None:
+        return f"at least {at_least(lower)}"
+    return f"{before} {at_least(lower)} to {at_most(upper)}".lstrip()
 
 
 def percent(value: float | None, digits: int = 1) -> str:
-    return "-" if pd.isna(value) else f"{value:.{digits}%}"
+    return "unknown" if pd.isna(value) else f"{value:.{digits}%}"
 
 
 def skipping_warnings(skipped: float) -> list[str]:
     if not skipped > 0:  # which is also so of a count that is unknown
         return []
     return [f"Regret leaves out {skipped:,.0f} round(s) in which a gradient was not finite."]
-
-
-def layer_table(summary: dict[str, Any]) -> Table:
-    headers = "layer,units,median regret,max regret,wake rate,awake share,dead units,zero weights"
-    rows = [
-        [
-            name,
-            str(layer["units"]),
-            number(layer["regret_median"]),
-            number(layer["regret_max"]),
-            percent(layer["wake_rate"]),
-            percent(layer["awake_share"]),
-            str(round(layer["dead_units"] * layer["units"])),
-            percent(layer["zero_weights"]),
-        ]
-        for name, layer in summary["layers"].items()
-    ]
-    return Table(headers.split(","), rows)
 
 
 def sweep_table(settings: pd.DataFrame) -> Table:
@@ -55,17 +63,10 @@ def sweep_table(settings: pd.DataFrame) -> Table:
     )
     figures = [name for name in SEED_FIGURES if name == "online_loss" or name.endswith(kind)]
 
-    def interval(row: Any, figure: str) -> str:
-        mean, spread = row[figure], row[f"{figure}_ci"]
-        is_share = figure.endswith("error")
-        text = percent(mean, 2) if is_share else number(mean)
-        return (
-            text
-            if pd.isna(spread)
-            else f"{text} ± {percent(spread, 2) if is_share else number(spread, 2)}"
-        )
+    def interval(row: Row, figure: str) -> str:
+        return with_interval(row[figure], row[f"{figure}_ci"], figure.endswith("error"))
 
-    def note(row: Any) -> str:
+    def note(row: Row) -> str:
         if row["best_of_player"]:
             return "best" if row["best"] else "its player's best"
         return f"{row['diverged']} diverged" if row["diverged"] else ""
@@ -96,19 +97,19 @@ def race_tables(results: pd.DataFrame) -> list[Table]:
     """From `race.csv`: the tuning and the speeds, and the figures on each split that has any."""
     rows = results.to_dict("records")
 
-    def setting(row: Any) -> str:
+    def setting(row: Row) -> str:
         chosen = {} if pd.isna(row["setting"]) else json.loads(row["setting"])
         text = ", ".join(f"{k.removeprefix('player.')}={number(v)}" for k, v in chosen.items())
         return (text or "-") + " (edge)" * row["at_edge"]
 
-    def speeds(row: Any) -> list[str]:
+    def speeds(row: Row) -> list[str]:
         if pd.isna(row["rounds_to_target"]):
-            return [number(row["seconds"]), "-", "-"]
+            return ["-" if pd.isna(row["seconds"]) else number(row["seconds"]), "-", "-"]
         most = "≤ " * row["may_need_fewer"]
         needed = [f"{row['rounds_to_target']:,.0f}", number(row["seconds_to_target"])]
         return [number(row["seconds"]), *(most + text for text in needed)]
 
-    def figures(row: Any, names: list[str]) -> list[str]:
+    def figures(row: Row, names: list[str]) -> list[str]:
         return [
             with_interval(row[name + part], row[f"{name}{part}_ci"], name.endswith("error"), sign)
             for name in names

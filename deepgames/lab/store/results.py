@@ -1,4 +1,4 @@
-"""A sweep's results: a row a member, and means with intervals over seeds."""
+"""Summing figures up: a sweep's means with intervals over seeds, and a layer's median."""
 
 import contextlib
 import json
@@ -7,6 +7,7 @@ from typing import Any
 
 import numpy as np
 import pandas as pd
+from numpy.typing import ArrayLike
 
 RACE = "race.json"  # it marks a race's folder
 SEED_FIGURES = ("online_loss", "validation_loss", "validation_error", "test_loss", "test_error")
@@ -31,13 +32,30 @@ def result_row(
     }
 
 
-def half_width(values: np.ndarray) -> np.ndarray:
-    """Of the 95% Student's t interval for the mean over the first axis; NaN for one seed."""
-    from scipy import stats  # slow to import
+def t_half_width(variance: ArrayLike, freedom: float, choices: int = 1) -> np.ndarray:
+    """Of an estimate's 95% Student's t interval, widened if it is the best of some `choices`."""
+    from scipy.special import stdtrit  # slow to import
 
+    return stdtrit(freedom, 1 - 0.025 / choices) * np.sqrt(variance)
+
+
+def half_width(values: np.ndarray) -> np.ndarray:
+    """Of that interval for the mean over the first axis; NaN for one value."""
     if len(values) < 2:
         return np.full(values.shape[1:], np.nan)
-    return stats.t.ppf(0.975, len(values) - 1) * values.std(axis=0, ddof=1) / np.sqrt(len(values))
+    return t_half_width(values.var(axis=0, ddof=1) / len(values), len(values) - 1)
+
+
+def layer_quantile(values: np.ndarray, waking_rounds: np.ndarray, at: float = 0.5) -> np.ndarray:
+    """The median, or another quantile, over those units on the last axis that ever woke.
+
+    The others have no regret, and most rows of an embedding may be such. NaN if none woke.
+    """
+    woke = np.asarray(values)[..., waking_rounds > 0]
+    if not woke.size:
+        return np.full(woke.shape[:-1], np.nan)[()]
+    with np.errstate(invalid="ignore"):  # of a run that diverged
+        return np.quantile(woke, at, axis=-1)
 
 
 def _players(results: pd.DataFrame) -> pd.Series:

@@ -26,7 +26,6 @@ from deepgames.units.memory import size_in_bytes
 from deepgames.units.stand_ins import evaluation_weights, has_evaluation_weights
 from deepgames.units.trees import Params, Variables
 
-CHUNK_ROUNDS = feeding.CHUNK_ROUNDS
 MOST_EVALUATED = 250  # examples at once
 EVALUATION_BYTES = 32_000_000  # of one activation, in a batch that is larger than training's
 # It hears of each chunk's losses and whether all is finite, and gives the most rounds for the next.
@@ -245,7 +244,7 @@ class Engine:
         state: GameState,
         first: int,
         stop: int,
-        most: int = CHUNK_ROUNDS,
+        most: int = feeding.CHUNK_ROUNDS,
         on_chunk: OnChunk | None = None,
     ) -> tuple[GameState, np.ndarray, np.ndarray]:
         """Rounds [first, stop), `most` at a time. `state` is donated, and cannot be used again.

@@ -15,7 +15,8 @@ from jax.experimental import multihost_utils
 from deepgames.game.state import GameState
 from deepgames.lab.config.bad_input import BadInput
 from deepgames.lab.train.diagnosis import first_norms, known_movements
-from deepgames.lab.train.engine import CHUNK_ROUNDS, Engine
+from deepgames.lab.train.engine import Engine
+from deepgames.lab.train.feeding import CHUNK_ROUNDS
 from deepgames.lab.train.placement import anyone, device_copy, gathered, host_copy
 from deepgames.lab.train.recorder import Progress, Recorder
 

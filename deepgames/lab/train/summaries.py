@@ -10,6 +10,7 @@ import pandas as pd
 
 from deepgames.game.standings import guarantees
 from deepgames.lab.build.experiment import Experiment
+from deepgames.lab.store.results import layer_quantile
 from deepgames.units.trees import Params
 
 Standings = dict[str, dict[str, np.ndarray]]
@@ -38,15 +39,14 @@ def unit_table(
 
 def layer_figures(units: dict[str, np.ndarray]) -> dict[str, Any]:
     """One layer's standings summed up. A NaN in any unit makes the figure NaN."""
-    with np.errstate(all="ignore"):
-        low, median, high = np.quantile(units["regret"], [0.1, 0.5, 0.9])
+    regret, rounds = units["regret"], units["waking_rounds"]
     return {
-        "units": len(units["regret"]),
-        "regret_max": units["regret"].max(),
-        "regret_p90": high,
-        "regret_median": median,
-        "regret_p10": low,
-        "total_regret_median": np.median(units["regret"] * units["waking_rounds"]),
+        "units": len(regret),
+        "regret_max": regret.max(),
+        "regret_p90": layer_quantile(regret, rounds, 0.9),
+        "regret_median": layer_quantile(regret, rounds),
+        "regret_p10": layer_quantile(regret, rounds, 0.1),
+        "total_regret_median": layer_quantile(regret * rounds, rounds),
         "bound_max": units["bound"].max(),
         "wake_rate": units["wake_rate"].mean(),
         "awake_share": units["awake_share"].mean(),
