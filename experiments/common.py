@@ -9,9 +9,12 @@ from typing import Any, NamedTuple
 
 import numpy as np
 import pandas as pd
+from matplotlib.axes import Axes
 from matplotlib.figure import Figure
+from numpy.typing import ArrayLike
 
 from deepgames import lab
+from deepgames.lab.store.results import half_width
 
 FIGURES = Path(__file__).parents[1] / "docs" / "figures"
 
@@ -73,17 +76,17 @@ def race(
     return {
         label: Raced(
             ", ".join(f"{value:.2g}" for value in json.loads(row.setting).values())
-            + " (edge)" * row.at_edge,
+            + (" (edge)" if row.at_edge else ""),
             *(table[table["player"] == row.player] for table in tables),
         )
         for label, row in zip(players, results.itertuples(), strict=True)
     }
 
 
-def interval(values: Any, form: str = ".3g") -> str:
+def interval(values: ArrayLike, form: str = ".3g") -> str:
     """A value for each seed, as the text "mean ± half-width of its 95% t interval"."""
-    runs = pd.DataFrame({"seed": range(len(values)), "value": np.asarray(values, float)})
-    mean, spread = lab.summarise(runs, ["value"]).loc[0, ["value", "value_ci"]]
+    values = np.asarray(values, float)
+    mean, spread = values.mean(), float(half_width(values))
     return f"{mean:{form}} ± {spread:{form.replace('3g', '2g')}}"
 
 
@@ -103,7 +106,7 @@ def panels(titles: Sequence[str], x: Sequence[str], y: Sequence[str]) -> tuple[F
     return figure, axes
 
 
-def band(axes: Any, x: Any, values: Any, label: str, **style: Any) -> None:
+def band(axes: Axes, x: ArrayLike, values: ArrayLike, label: str, **style: Any) -> None:
     """The mean over seeds, in a band from the least to the greatest."""
     values = np.asarray(values)
     (line,) = axes.plot(x, values.mean(axis=0), label=label, **style)

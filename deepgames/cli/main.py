@@ -193,11 +193,11 @@ app.command()(export)
 def list_names(plugins: Plugins = None) -> None:
     """Show the presets, and the names that a config can use."""
     with plain_errors():
-        own = Catalogue(plugins or []).own
+        user_functions = Catalogue(plugins or []).user_functions
     display.say("Presets")
     for name, path in presets().items():
         display.say(f"  {name:<18}{path.read_text('utf-8').splitlines()[0].lstrip('# ')}")
-    groups = {"data set": READERS, **BUILT_INS, "plugin function": own}
+    groups = {"data set": READERS, **BUILT_INS, "plugin function": user_functions}
     for kind, names in groups.items():
         if names:
             lines = textwrap.wrap(", ".join(names), 78, break_on_hyphens=False)

@@ -47,7 +47,7 @@ class Trained:
         stored = choose_checkpoint(folder, checkpoint)
         require_unedited(stored, self.config, None, catalogue)
         if self.summary["format"] == 1 and "schedule_free" in self.summary["player"]:
-            catalogue.excuse("It predicts at its training weights, until it is extended.")
+            catalogue.warn_old_format("It predicts at its training weights, until it is extended.")
         config = self.config.model_copy(deep=True)
         config.train.precision = "float32"  # the weights are kept in it, however they were trained
         setup = build_setup(config, known, catalogue, max(self.summary["rounds"], 1))

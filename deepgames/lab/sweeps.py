@@ -60,8 +60,8 @@ def _play(
     on_progress: OnProgress | None,
 ) -> pd.DataFrame:
     members = [
-        {"swept": own, "config": r.experiment.config.as_dict()}
-        for r, own in zip(recorders, swept, strict=True)
+        {"swept": setting, "config": r.experiment.config.as_dict()}
+        for r, setting in zip(recorders, swept, strict=True)
     ]
     if is_writer():
         catalogue = recorders[0].experiment.catalogue
@@ -69,8 +69,8 @@ def _play(
         write_json(folder / MANIFEST, {"format": FORMAT, **about, "members": members})
     play_all(recorders, planned, on_progress)
     results = pd.DataFrame(
-        result_row(own, r.experiment.config.seed, r.folder.name, r.summary)
-        for r, own in zip(recorders, swept, strict=True)
+        result_row(setting, r.experiment.config.seed, r.folder.name, r.summary)
+        for r, setting in zip(recorders, swept, strict=True)
     )
     if is_writer():
         write_table(folder / "results.csv", results)
@@ -115,10 +115,8 @@ def sweep(
     4
     """
     out, loaded = None if out is None else Path(out), dict[str, Any]()
-    catalogue, overrides = (
-        Catalogue(plugins, None, objects),
-        naming(objects) | dict(overrides or {}),
-    )
+    catalogue = Catalogue(plugins, None, objects)
+    overrides = naming(objects) | dict(overrides or {})
     refuse_existing(out if is_writer() else None)
     with tempfile.TemporaryDirectory() as scratch:
         fixed, experiments, swept = stage_data(data, overrides, Path(scratch)), [], []
@@ -177,8 +175,8 @@ def resume(
         require_changeable(overrides, [key for key in RESUMABLE if key not in members[0]["swept"]])
         catalogue, loaded = opened(manifest), dict[str, Any]()
         experiments = [
-            prepare(own, with_kept_data(folder, own, overrides, catalogue), catalogue, loaded)
-            for own in (member["config"] for member in members)
+            prepare(config, with_kept_data(folder, config, overrides, catalogue), catalogue, loaded)
+            for config in (member["config"] for member in members)
         ]
         planned = plan(experiments)
         recorders = list(map(recover, experiments, member_folders(folder)))

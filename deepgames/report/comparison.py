@@ -8,7 +8,7 @@ import pandas as pd
 
 from deepgames.lab.store.formatting import sweep_table
 from deepgames.lab.store.results import half_width, summarise
-from deepgames.report.content import COLOURS, Chart, Page, Section, Series
+from deepgames.report.content import COLOURS, Chart, Report, Section, Series
 from deepgames.report.curves import thinned
 from deepgames.report.reading import Record, results_of
 
@@ -35,12 +35,15 @@ def curves(settings: dict[str, Sequence[pd.DataFrame]]) -> Section:
             mean, spread = values.mean(axis=0), half_width(values)
             x = np.mean([run[clock] for run in aligned], axis=0)
             series.append(Series(label, x, mean, colour, band=(mean - spread, mean + spread)))
-    return Section(
-        "Comparison",
+    text = (
         f"The settings that are best on validation data, up to {len(COLOURS)} of them. Bands are "
         "95% intervals over seeds. Runs trained under vmap share their seconds equally."
-        + " Long curves are drawn at 300 of their points."
-        * any(notes),
+    )
+    if any(notes):
+        text += " Long curves are drawn at 300 of their points."
+    return Section(
+        "Comparison",
+        text,
         charts=[
             Chart(FIGURES[figure], CLOCKS[clock], series, is_share=figure.endswith("error"))
             for (figure, clock), series in lines.items()
@@ -48,15 +51,15 @@ def curves(settings: dict[str, Sequence[pd.DataFrame]]) -> Section:
     )
 
 
-def comparison_page(records: Sequence[Record], title: str) -> Page:
+def comparison_page(records: Sequence[Record], title: str) -> Report:
     results = results_of(records)
     table = summarise(results)
     ranked = table.sort_values(["validation_error", "validation_loss"]).index[: len(COLOURS)]
     settings: dict[str, Sequence[pd.DataFrame]] = {}
     for index in sorted(ranked):
         name = table["setting"][index]
-        own = results.index[(results["setting"] == name) & (results["status"] == "finished")]
-        if runs := [records[at].metrics for at in own if len(records[at].metrics)]:
+        finished = results.index[(results["setting"] == name) & (results["status"] == "finished")]
+        if runs := [records[at].metrics for at in finished if len(records[at].metrics)]:
             settings[textwrap.shorten(f"{index + 1}. {name}", 130)] = runs
     numbered = table.assign(setting=[f"{at + 1}. {name}" for at, name in table["setting"].items()])
     sections = [
@@ -72,4 +75,4 @@ def comparison_page(records: Sequence[Record], title: str) -> Page:
     warnings = [f"{r.folder}: {text}" for r in records for text in r.summary["warnings"]]
     if len({record.summary["data_sha256"] for record in records}) > 1:
         warnings.insert(0, "These runs do not all have the same data and splits.")
-    return Page(title, f"{len(records)} runs in {len(table)} settings", sections, warnings)
+    return Report(title, f"{len(records)} runs in {len(table)} settings", sections, warnings)

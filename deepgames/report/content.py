@@ -97,7 +97,7 @@ class Headline(NamedTuple):
 
 
 @dataclasses.dataclass
-class Page:
+class Report:
     """A section with nothing to show is dropped."""
 
     title: str

@@ -63,8 +63,8 @@ def _waking(layers: dict[str, pd.DataFrame], across: str, left_out: str) -> Sect
             f"{what} in {count} of {len(layers)} layers" for what, count in counts.items() if count
         ]
         if known and parts:
-            remarks.append(f"{title}: {', and '.join(parts)}{' (not drawn)' * bool(drawn)}.")
-    text = f"Each curve is a mean over a layer's units.{left_out}" * bool(styles)
+            remarks.append(f"{title}: {', and '.join(parts)}{' (not drawn)' if drawn else ''}.")
+    text = f"Each curve is a mean over a layer's units.{left_out}" if styles else ""
     lines = ["\n".join(remarks)] if remarks else []
     return Section("Waking and sparsity", text, lines, charts=charts)
 

@@ -13,7 +13,7 @@ from matplotlib.ticker import FixedLocator, MaxNLocator, NullLocator, PercentFor
 
 from deepgames.lab.store.escaping import printable
 from deepgames.lab.store.folder import writing
-from deepgames.report.content import Chart, Page, Series
+from deepgames.report.content import Chart, Report, Series
 
 WIDTH = 10  # inches
 LARGEST = 1e30  # matplotlib overflows on the losses of a run that diverged
@@ -160,7 +160,7 @@ def _save(figure: Figure, folder: Path, title: str) -> None:
         figure.savefig(file, format="pdf")
 
 
-def save_figures(page: Page, folder: Path) -> None:
+def save_figures(page: Report, folder: Path) -> None:
     for section in page.sections:
         if section.charts:
             _save(draw(section.charts), folder, section.title)

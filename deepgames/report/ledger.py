@@ -14,10 +14,10 @@ from deepgames.game.circadian import CircadianGame, CircadianState
 from deepgames.game.game import Game
 from deepgames.game.standings import guarantees, standings
 from deepgames.game.state import GameState
-from deepgames.lab.store.formatting import skipping_warnings
+from deepgames.lab.store.formatting import counted, skipping_warnings
 from deepgames.lab.store.history import KeptWeights, Snapshot, choose_weights
 from deepgames.lab.train.summaries import layer_figures
-from deepgames.report.content import Chart, Page, Section, Series
+from deepgames.report.content import Chart, Report, Section, Series
 from deepgames.report.curves import layer_sections, thinned
 from deepgames.report.rendering import write_page
 from deepgames.report.units import Units, layer_table
@@ -74,14 +74,16 @@ def _bare_standings(state: Tracked, rounds: int | None) -> dict[str, dict[str, A
     """Those of `standings` that need no game, with NaN for what the state does not hold."""
     found = accounts(state)
     table = jax.device_get(_regrets(found))
-    for name, own in table.items():
-        unknown = np.full(len(own["regret"]), np.nan)
-        own |= dict.fromkeys(["awake_share", "bound", "bounded_regret", "zero_weights"], unknown)
-        own["wake_rate"] = own["waking_rounds"] / rounds if rounds else unknown
-        own["weights"] = np.full(len(unknown), len(found[name].gradients.total))
+    for name, figures in table.items():
+        unknown = np.full(len(figures["regret"]), np.nan)
+        figures |= dict.fromkeys(
+            ["awake_share", "bound", "bounded_regret", "zero_weights"], unknown
+        )
+        figures["wake_rate"] = figures["waking_rounds"] / rounds if rounds else unknown
+        figures["weights"] = np.full(len(unknown), len(found[name].gradients.total))
     if isinstance(state, GameState) and rounds:
         shares = state.awake_examples.value / state.examples.value
-        sizes = {name: len(own["regret"]) for name, own in table.items()}
+        sizes = {name: len(figures["regret"]) for name, figures in table.items()}
         for name, share in unpacked(shares, sizes).items():
             table[name]["awake_share"] = np.asarray(share)
     return table
@@ -186,12 +188,14 @@ def write_ledger_report(
     )
     if division is not None:
         depths = {name: np.full(count, np.nan) for name, count in now.layers.items()}
-        depths |= {own.name: own.depths for own in division.layers if own.name in depths}
+        depths |= {layer.name: layer.depths for layer in division.layers if layer.name in depths}
         now.figures["depth"] = np.concatenate(list(depths.values()))
     if game is None:
         units.without_bound = "A ledger does not hold its player's bound, if there is one."
     else:
-        units.bounds_on = {n: own.kind for n, own in guarantees(game, state).items() if own}
+        units.bounds_on = {
+            n: guarantee.kind for n, guarantee in guarantees(game, state).items() if guarantee
+        }
     if params is not None or isinstance(state, OF_A_GAME):
         units.weights = _weights(state.params if params is None else params, layout, state, now)
     if not has_rounds:
@@ -204,9 +208,9 @@ def write_ledger_report(
     if not order:
         units.notes.append("Layers are in the order of their names.")
     rows = [
-        {"round": one.at, "layer": name} | layer_figures(own)
+        {"round": one.at, "layer": name} | layer_figures(figures)
         for one in history
-        for name, own in one.by_layer().items()
+        for name, figures in one.by_layer().items()
     ]
     sections = [
         *([] if losses is None else [_loss_section(losses)]),
@@ -216,7 +220,7 @@ def write_ledger_report(
         Section("Layers", table=layer_table(now)),
     ]
     skipped = max(float(account.skipped) for account in accounts(state).values())
-    subtitle = f"From {len(history):,} saved state{'s' * (len(history) > 1)} of a training loop"
-    page = Page(Path(path).stem, subtitle, sections, skipping_warnings(skipped), units=units)
+    subtitle = f"From {counted(len(history), 'saved state')} of a training loop"
+    page = Report(Path(path).stem, subtitle, sections, skipping_warnings(skipped), units=units)
     Path(path).parent.mkdir(parents=True, exist_ok=True)
     return write_page(page, Path(path))

@@ -36,7 +36,7 @@ def pack(rows: np.ndarray, bits: int | None = FINE) -> dict[str, Any]:
     return {"packed": text, "width": rows.shape[1], "bits": bits}
 
 
-def _size(content: Any) -> int:
+def _size(content: object) -> int:
     if isinstance(content, dict):
         return len(content["packed"]) if "packed" in content else _size(list(content.values()))
     return sum(map(_size, content)) if isinstance(content, list) else 0

@@ -11,7 +11,7 @@ from deepgames.lab.config.yaml_text import dump_yaml
 from deepgames.lab.store.folder import read_versioned
 from deepgames.lab.store.formatting import race_tables
 from deepgames.lab.store.results import RACE, half_width
-from deepgames.report.content import BLACK, DASHES, Chart, Page, Section, Series, style_of
+from deepgames.report.content import BLACK, DASHES, Chart, Report, Section, Series, style_of
 
 Styles = dict[str, dict[str, Any]]  # how each player is drawn
 
@@ -61,7 +61,7 @@ def _table(path: Path) -> pd.DataFrame:
         return pd.read_csv(path, converters={"player": str})
 
 
-def race_page(source: Path) -> Page:
+def race_page(source: Path) -> Report:
     record = read_versioned(source / RACE)
     if record["status"] != "finished":
         raise BadInput(f"The race in {source} has not ended. Run: deepgames resume {source}")
@@ -71,7 +71,7 @@ def race_page(source: Path) -> Page:
     sections = [
         Section("Findings", lines=record["findings"]),
         Section("Settings and speeds", record["method"], table=tuning),
-        *(Section(f"On {own.headers[1].split()[0]} data", table=own) for own in splits),
+        *(Section(f"On {table.headers[1].split()[0]} data", table=table) for table in splits),
     ]
     if len(curves):
         text = (
@@ -87,7 +87,7 @@ def race_page(source: Path) -> Page:
             "that diverged or is off the scale. Any other tuned numbers differ between trials too."
         )
         sections.append(Section("Tuning", text, charts=_tuning(trials, styles)))
-    return Page(
+    return Report(
         source.resolve().name,
         f"{results['player'][0]} against {', '.join(results['player'][1:])}",
         [*sections, Section("Config", code=dump_yaml(record["config"]))],

@@ -13,7 +13,7 @@ import pandas as pd
 
 from deepgames.lab.config.bad_input import BadInput, blame
 from deepgames.lab.config.flat_keys import flatten
-from deepgames.lab.config.loading import parse_yaml
+from deepgames.lab.config.yaml_text import parse_yaml
 from deepgames.lab.store.escaping import without_formulas
 from deepgames.lab.store.folder import MANIFEST, member_folders, read_summary, read_versioned
 from deepgames.lab.store.results import cell, result_row
@@ -92,9 +92,11 @@ def results_of(records: Sequence[Record]) -> pd.DataFrame:
     differing = [k for k in keys if len({json.dumps(r.config.get(k)) for r in records}) > 1]
     rows, seen = [], set()
     for record in records:
-        own = {key: record.config[key] for key in differing if key in record.config}
-        own = own if record.swept is None else record.swept
-        name = ", ".join(f"{key}={cell(value)}" for key, value in own.items()) or "as configured"
+        setting = {key: record.config[key] for key in differing if key in record.config}
+        setting = setting if record.swept is None else record.swept
+        name = (
+            ", ".join(f"{key}={cell(value)}" for key, value in setting.items()) or "as configured"
+        )
         seed = record.config.get("seed", 0)
         # A repeat of a seed is listed as a setting of its own. Counting it as a further seed would
         # make the confidence interval too narrow.

@@ -6,14 +6,13 @@ import hashlib
 import itertools
 from importlib import resources
 from pathlib import Path
-from typing import Any
 
 import jinja2
 import numpy as np
 
 from deepgames.lab.store.escaping import printable
 from deepgames.lab.store.folder import write_whole
-from deepgames.report.content import Page
+from deepgames.report.content import Report
 from deepgames.report.packing import pack_units
 
 STYLES = ("uplot/uPlot.min.css", "page.css")
@@ -34,7 +33,7 @@ def _allowed(texts: list[str]) -> str:
     return " ".join(f"'sha256-{base64.b64encode(digest).decode()}'" for digest in digests)
 
 
-def _shown(value: Any) -> Any:
+def _shown(value: object) -> object:
     return printable(value) if type(value) is str else value
 
 
@@ -44,7 +43,7 @@ def _blocks(text: str) -> list[tuple[bool, str]]:
     return [(is_indented, "\n".join(lines)) for is_indented, lines in runs]
 
 
-def _as_json(value: Any) -> Any:
+def _as_json(value: object) -> object:
     if isinstance(value, dict):
         return {key: _as_json(item) for key, item in value.items()}
     if isinstance(value, list | tuple):
@@ -55,7 +54,7 @@ def _as_json(value: Any) -> Any:
     return _shown(value)
 
 
-def write_page(page: Page, path: Path) -> Path:
+def write_page(page: Report, path: Path) -> Path:
     styles = [_asset(name) for name in STYLES]
     scripts = [_asset(name) for name in SCRIPTS]
     policy = (

@@ -7,7 +7,7 @@ import pandas as pd
 from deepgames.lab.store.formatting import number, percent
 from deepgames.lab.store.history import Snapshot, read_snapshots, read_weights
 from deepgames.report.certificate import Certificate, gaps, savings
-from deepgames.report.content import BLUE, GREEN, ORANGE, Chart, Headline, Page, Section, Series
+from deepgames.report.content import BLUE, GREEN, ORANGE, Chart, Headline, Report, Section, Series
 from deepgames.report.curves import layer_sections, thinned
 from deepgames.report.reading import Record
 from deepgames.report.units import OVER_TIME, Units, layer_table
@@ -75,7 +75,9 @@ def _units(record: Record, certificate: Certificate | None) -> Units | None:
         history,
         f"after round {now.at:,}",
         players={name: layer["player"] for name, layer in layers.items()},
-        bounds_on={name: own["bound_on"] for name, own in layers.items() if own.get("bound_on")},
+        bounds_on={
+            name: layer["bound_on"] for name, layer in layers.items() if layer.get("bound_on")
+        },
         weights=read_weights(record.folder),
         images=record.first_layer(),
         without_history="This folder keeps no history of single units.",
@@ -97,7 +99,7 @@ def _units(record: Record, certificate: Certificate | None) -> Units | None:
     return units
 
 
-def run_page(record: Record) -> Page:
+def run_page(record: Record) -> Report:
     summary, certificate = record.summary, record.certificate()
     units = _units(record, certificate)
     rounds = max(summary["rounds"], units.now.at if units else 0)
@@ -105,7 +107,7 @@ def run_page(record: Record) -> Page:
     if certificate:
         doubts = certificate.get("warnings", [])
         warnings += doubts
-        sentences = [own for own in certificate["sentences"] if own not in doubts]
+        sentences = [text for text in certificate["sentences"] if text not in doubts]
     if summary["status"] == "diverged":
         warnings.insert(0, f"The run diverged in round {summary['diverged_at_round']:,}.")
     if units is None:
@@ -131,7 +133,7 @@ def run_page(record: Record) -> Page:
         Section("Data", lines=summary["data_notes"]),
         Section("Config", f"On {summary['device']}, with {versions}.", code=record.config_text),
     ]
-    return Page(
+    return Report(
         record.folder.resolve().name,
         f"{summary['player']}: {summary['status']}, {summary['rounds']:,} rounds, "
         f"{summary['train_seconds']:.1f} s of training",

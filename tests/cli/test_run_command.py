@@ -7,10 +7,8 @@ import pandas as pd
 import pytest
 from typer.testing import CliRunner
 
+from deepgames import lab
 from deepgames.cli.main import app
-from deepgames.lab.build.experiment import prepare
-from deepgames.lab.config.catalogue import Catalogue
-from deepgames.lab.store.checkpoints import read_checkpoint
 
 CONFIG = """\
 data: {name: digits}
@@ -102,9 +100,8 @@ def test_a_diverged_run_names_the_round_and_keeps_its_last_good_state(good_round
     assert (summary["status"], summary["rounds"]) == ("diverged", good_rounds)
     assert "NaN" not in Path("out/summary.json").read_text()
     assert pd.read_csv("out/metrics.csv")["round"].iloc[-1] == good_rounds
-    like = prepare("out/config.yaml", {}, Catalogue(["mine.py"])).check()
-    state = read_checkpoint(Path("out")).state(like)
-    np.testing.assert_array_equal(state.params["dense1"]["kernel"], good_rounds)
+    weights = lab.load("out", plugins=["mine.py"]).variables["params"]
+    np.testing.assert_array_equal(weights["dense1"]["kernel"], good_rounds)
 
 
 @pytest.mark.parametrize(

@@ -10,7 +10,6 @@ from deepgames import lab
 from deepgames.lab.build.experiment import prepare
 from deepgames.lab.config.catalogue import Catalogue
 from deepgames.lab.store import checkpoints
-from deepgames.lab.train import recorder
 from deepgames.lab.train.engine import Engine, evaluation_size
 from tests.lab.runs import assert_same_run, checkpoint_rounds
 
@@ -57,7 +56,6 @@ def test_rounds_are_played_while_a_checkpoint_is_checked(tmp_path, monkeypatch, 
         return read(*arguments)
 
     monkeypatch.setattr(checkpoints, "_read", slow_read)
-    monkeypatch.setattr(recorder, "MANY_UNITS", 0)
     lab.run(
         CONFIG,
         {"train.checkpoint_seconds": 0},

@@ -10,7 +10,7 @@ import pytest
 from deepgames import lab
 from deepgames.lab.config.race_keys import RaceConfig, Range
 from deepgames.lab.race.scoring import FIGURES, results_table, rounds_to
-from deepgames.lab.race.search import Search, open_sides
+from deepgames.lab.race.search import Tuner, open_sides
 from deepgames.lab.race.sentences import findings
 from deepgames.lab.race.stages import Outcome
 from deepgames.lab.store.formatting import sweep_table, with_interval
@@ -19,7 +19,7 @@ RATE = {"a": Range(low=0.25, high=4.0)}
 
 
 def searched(loss, trials, ranges=RATE, start=None, is_allowed=lambda _: True):
-    search, settings, losses = Search(ranges, start or {"a": 1.0}, 0, is_allowed), [], []
+    search, settings, losses = Tuner(ranges, start or {"a": 1.0}, 0, is_allowed), [], []
     for _ in range(trials):
         settings.append(search.after(settings, losses))
         losses.append(loss(**settings[-1]))

@@ -10,7 +10,6 @@ from scipy.special import log_softmax, softmax
 from deepgames import lab
 from deepgames.lab.build.experiment import prepare
 from deepgames.lab.config.catalogue import Catalogue
-from deepgames.lab.store.checkpoints import read_checkpoint
 
 SCHEDULE = {"name": "optax.cosine_decay_schedule", "init_value": 0.1, "decay_steps": "rounds"}
 CONFIG = {
@@ -62,7 +61,7 @@ def test_each_epoch_plays_every_training_example_once_in_a_new_order(experiment)
 def test_the_summary_has_the_replays_figures(run, experiment, replay):
     summary = json.loads((run.folder / "summary.json").read_text())
     assert summary == run.summary
-    assert (summary["format"], summary["status"], summary["rounds"]) == (2, "finished", 518)
+    assert (summary["format"], summary["status"], summary["rounds"]) == (3, "finished", 518)
     expected = {
         "online_loss": replay["losses"].mean(),
         "max_regret": replay["regret"].max(),
@@ -88,12 +87,9 @@ def test_the_tables_have_the_replays_figures(run, replay):
     np.testing.assert_allclose(metrics["loss"], windows, rtol=1e-4)
 
 
-def test_the_checkpoint_has_the_last_weights(run, experiment, replay):
-    stored = read_checkpoint(run.folder)
-    state, progress = stored.state(experiment.check()), stored.progress
-    layer = state.params["dense1"]
+def test_the_checkpoint_has_the_last_weights(run, replay):
+    layer = lab.load(run.folder, checkpoint=518).variables["params"]["dense1"]
     np.testing.assert_allclose(np.vstack([layer["kernel"], layer["bias"]]), replay["w"], atol=1e-5)
-    assert progress["rounds"] == 518
 
 
 def test_the_saved_config_is_complete(run, experiment):

@@ -14,7 +14,7 @@ from playwright.sync_api import expect, sync_playwright
 
 from deepgames.lab.store.history import KeptWeights, Snapshot
 from deepgames.report import packing, write_report
-from deepgames.report.content import Chart, Page, Section, Series
+from deepgames.report.content import Chart, Report, Section, Series
 from deepgames.report.rendering import write_page
 from deepgames.report.units import Units, layer_table
 from tests.report.pages import MARKUP, certify, edit_json
@@ -78,7 +78,7 @@ def made_up(path):
         Section("Curves", charts=[Chart(MARKUP, "round", series)] * 7),
         Section("Layers", table=layer_table(units.now)),
     ]
-    return write_page(Page(MARKUP, LONG, sections, units=units), path)
+    return write_page(Report(MARKUP, LONG, sections, units=units), path)
 
 
 @pytest.fixture(scope="module")
@@ -188,7 +188,7 @@ def test_a_long_list_has_pages_and_a_thinned_history_says_so(visit, tmp_path, mo
     monkeypatch.setattr(packing, "BUDGET", 0)
     figures = {"regret": np.arange(25.0), "waking_rounds": np.ones(25), "weights": np.ones(25)}
     history = [Snapshot(at, {"wide": 25}, figures) for at in range(1, 6)]
-    page = Page("", "", [], units=Units(history[-1], history, "now"))
+    page = Report("", "", [], units=Units(history[-1], history, "now"))
     tab = visit(write_page(page, tmp_path / "report.html"))
     assert "curves have 2 of 5 points and two digits" in tab.inner_text("#unit")
     tab.click("#next", click_count=2)

@@ -5,7 +5,7 @@ import pytest
 
 from deepgames.lab.store.history import KeptWeights, Snapshot
 from deepgames.report import packing
-from deepgames.report.content import Page
+from deepgames.report.content import Report
 from deepgames.report.rendering import write_page
 from deepgames.report.run import FROM_UNITS_CSV
 from deepgames.report.units import OVER_TIME, Units
@@ -37,7 +37,7 @@ def test_100_000_units_of_noise_with_every_figure_fit_in_10_mb(tmp_path):
     history = [snapshot(1000 * at, OVER_TIME) for at in range(1, 50)]
     now = snapshot(49_000, [*FROM_UNITS_CSV, "gap_lower", "gap_upper"])
     kept = {n: KeptWeights(np.arange(500), rng.normal(size=(500, 100)), True) for n in layers}
-    page = Page("big", "", [], units=Units(now, history, "now", weights=kept))
+    page = Report("big", "", [], units=Units(now, history, "now", weights=kept))
     path = write_page(page, tmp_path / "big.html")
     shown = pages.Page(path).data["units"]["history"]
     assert path.stat().st_size < 10e6

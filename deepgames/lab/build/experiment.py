@@ -52,11 +52,13 @@ class Experiment:
     @functools.cached_property
     def players(self) -> dict[str, str]:
         """Each layer's player in words, from input to output."""
-        rules = {name: own for name, (_, own) in rules_by_layer(self.config).items()}
+        rules = {name: layer for name, (_, layer) in rules_by_layer(self.config).items()}
         if self.config.model is not None:
             found = by_layer(rules, self.game.roster(self.shapes), "layers")
             rules = {name: found[name] for name in self.shapes.division.order}
-        return {name: player_label(own.player or self.config.player) for name, own in rules.items()}
+        return {
+            name: player_label(layer.player or self.config.player) for name, layer in rules.items()
+        }
 
     def _completed(self, config: Config) -> Config:
         """With defaults written out, so that it repeats the run even if they change."""
@@ -99,7 +101,7 @@ class Experiment:
         text = self.config.train.start_from
         return None if text is None else read_origin(text)
 
-    def start(self, game: Game, seed: Any) -> GameState:
+    def start(self, game: Game, seed: int | jax.Array) -> GameState:
         x = jax.tree.map(np.zeros_like, self.sample(1)[0])
         key = jax.random.key(seed)
         if self.origin is not None:

@@ -1,7 +1,6 @@
 """From a config to a game."""
 
 from collections.abc import Mapping
-from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -18,7 +17,7 @@ from deepgames.lab.config.schema import (
     Config,
     LayerConfig,
     LayerRules,
-    Penalty,
+    PenaltyConfig,
     PlayerChoice,
 )
 from deepgames.reading.reading import Found
@@ -28,11 +27,11 @@ from deepgames.units.player import Rule
 from deepgames.units.population import per_unit
 from deepgames.units.scopes import whole
 from deepgames.units.seating import Players
-from deepgames.units.sets import require_set
-from deepgames.units.trees import Params
+from deepgames.units.sets import ActionSet, require_set
+from deepgames.units.trees import Params, Penalty
 
 
-def _set(choice: Choice | None, key: str, catalogue: Catalogue, rounds: int) -> Any:
+def _set(choice: Choice | None, key: str, catalogue: Catalogue, rounds: int) -> ActionSet | None:
     if choice is None:
         return None
     within = catalogue.call("set", choice.name, choice.arguments, key, rounds=rounds)
@@ -41,7 +40,7 @@ def _set(choice: Choice | None, key: str, catalogue: Catalogue, rounds: int) -> 
     return within
 
 
-def _penalty(penalty: Penalty | None) -> Any:
+def _penalty(penalty: PenaltyConfig | None) -> Penalty | None:
     if penalty is None:
         return None
     # sign(w) w is |w| with the subgradient 0 at 0, where jnp.abs has 1.
@@ -51,10 +50,10 @@ def _penalty(penalty: Penalty | None) -> Any:
 def rules_by_layer(config: Config) -> dict[str, tuple[str, LayerConfig | LayerRules]]:
     """What the config says of each layer, or of each kind and of the rest, and under which key."""
     if config.network:
-        own = enumerate(config.network)
-        return {str(la.name): (f"network.{i}", la) for i, la in own if la.has_units}
+        numbered = enumerate(config.network)
+        return {str(la.name): (f"network.{i}", la) for i, la in numbered if la.has_units}
     rules = {EVERY_OTHER_LAYER: LayerRules()} | (config.layers or {})
-    return {name: (f"layers.{name}", own) for name, own in rules.items()}
+    return {name: (f"layers.{name}", layer) for name, layer in rules.items()}
 
 
 def _partitioned(reading: Found, parts: Mapping[str, str], rules: Mapping[str, Rule]) -> Rule:
@@ -95,7 +94,9 @@ def build_game(config: Config, setup: Setup, catalogue: Catalogue, rounds: int) 
         )
 
     def players(reading: Found | None) -> Players:
-        def player(choice: PlayerChoice, key: str, within: Any, layout: Layout) -> Rule:
+        def player(
+            choice: PlayerChoice, key: str, within: ActionSet | None, layout: Layout
+        ) -> Rule:
             average = config.train.average
             return build_player(choice, key, within, layout, catalogue, rounds, average, reading)
 
@@ -121,7 +122,7 @@ def build_game(config: Config, setup: Setup, catalogue: Catalogue, rounds: int) 
             players if first is None else first,
             sets,
             layout=layout,
-            roles={name: own.role for name, own in (config.layers or {}).items() if own.role},
+            roles={name: layer.role for name, layer in (config.layers or {}).items() if layer.role},
             penalty=penalties if any(penalties.values()) else None,
             sown_losses=config.sown_losses,
             in_turn=config.train.in_turn,

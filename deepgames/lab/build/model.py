@@ -13,6 +13,7 @@ from jax import Array
 from deepgames.lab.config.bad_input import BadInput
 from deepgames.lab.config.catalogue import Catalogue
 from deepgames.lab.config.schema import Choice
+from deepgames.network.models import Model
 
 # The usual names of the flag that a module is called with, and its value in training.
 _FLAGS = {
@@ -53,7 +54,7 @@ def mode_flags(model: Any, is_training: bool) -> dict[str, bool]:
 class AtPrecision:
     """A model whose matrix products have one precision, whatever its caller has set."""
 
-    def __init__(self, adapter: Any, precision: str) -> None:
+    def __init__(self, adapter: Model, precision: str) -> None:
         self.start, self.takes_padding = adapter.start, adapter.takes_padding
         self.train = jax.default_matmul_precision(precision)(adapter.train)
         self.evaluate = jax.default_matmul_precision(precision)(adapter.evaluate)

@@ -49,8 +49,10 @@ def build_player(
     reading: Found | None,
 ) -> Rule:
     """`layout` is that of the weights which the player will be given."""
-    context = {"within": within, "rounds": rounds, "offers": {"reading": reading}}
-    tx = catalogue.call("player", choice.name, choice.arguments, key, **context)
+    offers = {"reading": reading}
+    tx = catalogue.call(
+        "player", choice.name, choice.arguments, key, rounds=rounds, within=within, offers=offers
+    )
     with blame(key):
         require_transformation(tx)
         if catalogue.first_format == 1:

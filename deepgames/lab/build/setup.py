@@ -51,7 +51,7 @@ def blank_inputs(preprocessing: Mapping[str, Any], examples: int = 1) -> Inputs:
     """Zeros in the form of a batch of inputs, for when the data are not at hand."""
     form = preprocessing.get("inputs") or {"shape": preprocessing["shape"], "dtype": "float32"}
     return jax.tree.map(
-        lambda own: jnp.zeros((examples, *own["shape"]), own["dtype"]),
+        lambda leaf: jnp.zeros((examples, *leaf["shape"]), leaf["dtype"]),
         form,
         is_leaf=lambda node: isinstance(node, dict) and isinstance(node.get("dtype"), str),
     )
@@ -103,9 +103,9 @@ def build_setup(
     def first_weights(choice: Choice | None) -> Params:
         """A function that draws weights is only traced. One that may load them is called once."""
         key = jax.random.key(0)
-        own = made(key, choice) if is_seeded or choice != config.model else model()
+        module = made(key, choice) if is_seeded or choice != config.model else model()
         with blame("model" if choice else "network", Exception):
-            return adapted(own).start(key, example)[0]
+            return adapted(module).start(key, example)[0]
 
     is_seeded = config.model and RANDOM & set(
         catalogue.parameters("model", config.model.name, "model")
@@ -114,7 +114,8 @@ def build_setup(
         require_room(config, first_weights)
     with blame("metrics"):
         metrics = {
-            name: catalogue.find("error", own) for name, own in (config.metrics or {}).items()
+            name: catalogue.find("error", function)
+            for name, function in (config.metrics or {}).items()
         }
     dense = [la for la in config.layers_in_yaml if la.dense and "dropconnect" not in str(la.gates)]
     return Setup(

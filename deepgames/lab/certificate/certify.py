@@ -187,9 +187,9 @@ def certify(
     )
     score = engine.evaluate(engine.evaluated(state), "train").means
     gates = {  # a table's rows for tokens that never come are dead, and that is no fault
-        own.name: found["gates"][own.name]
-        for own in state.division.layers
-        if own.kind != "embedding"
+        layer.name: found["gates"][layer.name]
+        for layer in state.division.layers
+        if layer.kind != "embedding"
     }
     skipped = skipped_rounds(run.final if run else state).item()
     health = health_warnings(gates, *_fit(experiment, score))

@@ -17,10 +17,10 @@ def resolve_units(choice: Any, layers: Roster, key: str, ranking: Callable[[str]
     """A config's choice for the library. A count takes the units that `ranking` puts highest."""
     with blame(key):
         resolved = {
-            name: np.sort(np.argsort(-np.asarray(ranking(name)), kind="stable")[:own])
-            if isinstance(own, int)
-            else own
-            for name, own in by_layer(choice, layers, "units").items()
+            name: np.sort(np.argsort(-np.asarray(ranking(name)), kind="stable")[:wanted])
+            if isinstance(wanted, int)
+            else wanted
+            for name, wanted in by_layer(choice, layers, "units").items()
         }
         chosen_units(resolved, layers)
     return resolved

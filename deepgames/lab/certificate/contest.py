@@ -24,12 +24,12 @@ class Contest:
         loss: float,
         worth: Mapping[str, np.ndarray] | None = None,
     ) -> None:
-        self.upper = {name: np.array(own, float) for name, own in ceilings.items()}
+        self.upper = {name: np.array(ends, float) for name, ends in ceilings.items()}
         self.lower = {
-            name: np.full(own.shape, floors[name], float) for name, own in self.upper.items()
+            name: np.full(ends.shape, floors[name], float) for name, ends in self.upper.items()
         }
-        self.worth = worth or {name: np.ones(len(own)) for name, own in self.upper.items()}
-        self.solved = {name: np.zeros(len(own), bool) for name, own in self.upper.items()}
+        self.worth = worth or {name: np.ones(len(ends)) for name, ends in self.upper.items()}
+        self.solved = {name: np.zeros(len(ends), bool) for name, ends in self.upper.items()}
         self.closed = {name: flags.copy() for name, flags in self.solved.items()}
         self.weights: dict[tuple[str, int], np.ndarray] = {}  # which attain the lower ends
         self.together: dict[str, Bracket] = {}  # layers solved as one player, which do not compete
@@ -60,7 +60,7 @@ class Contest:
         """A bracket on the gain of the layer's best unit."""
         worth = self.worth[name]
         lower, upper = (
-            np.where(worth > 0, own[name], 0) * worth for own in (self.lower, self.upper)
+            np.where(worth > 0, ends[name], 0) * worth for ends in (self.lower, self.upper)
         )
         return float(lower.max()), np.inf if self.doubt else float(upper.max())
 
@@ -79,17 +79,18 @@ class Contest:
         """The upper end below which a unit is not worth solving."""
         return max(SLACK * self.best()[0], self._negligible)
 
-    def hopes(self, name: str) -> np.ndarray:
+    def upper_bounds(self, name: str) -> np.ndarray:
+        """The most that each unit might gain, in the units in which layers are compared."""
         return np.nan_to_num(self.worth[name] * self.upper[name], nan=-np.inf)
 
     def ranked(self, name: str) -> np.ndarray:
         """The layer's units, with those that might gain most first."""
-        return np.argsort(-self.hopes(name), kind="stable")
+        return np.argsort(-self.upper_bounds(name), kind="stable")
 
     def waiting(self, name: str) -> np.ndarray:
         """Those that could lead and have not been solved, in the same order."""
         order = self.ranked(name)
-        return order[(self.hopes(name)[order] > self.bar) & ~self.solved[name][order]]
+        return order[(self.upper_bounds(name)[order] > self.bar) & ~self.solved[name][order]]
 
     def as_layers(self) -> dict[str, dict[str, Any]]:
         layers, has_no_bound = {}, bool(self.doubt)
@@ -103,8 +104,8 @@ class Contest:
                 "closed": self.closed[name] & (not has_no_bound),
                 "solved": self.solved[name],
             }
-        for name, own in self.together.items():
-            figures = {key: getattr(own, key)[0] for key in ("lower", "upper", "closed")}
+        for name, solved in self.together.items():
+            figures = {key: getattr(solved, key)[0] for key in ("lower", "upper", "closed")}
             figures |= {"upper": np.inf, "closed": False} if has_no_bound else {}
             layers[name]["as_one_player"] = figures
         return layers

@@ -78,22 +78,25 @@ def _share(part: float, loss: float) -> str:
     return f"{float(f'{100 * part / abs(loss):.2g}'):g}%" if loss else number(part)
 
 
-def _verdict_in_words(own: dict[str, Any], terms: Terms) -> str:
-    loss, found = own["train_loss"], own["largest_saving_found"]
-    most, penalty = own["largest_saving_possible"], ", counting its penalty" * terms.penalised
+def _verdict_in_words(figures: dict[str, Any], terms: Terms) -> str:
+    loss, found = figures["train_loss"], figures["largest_saving_found"]
+    most = figures["largest_saving_possible"]
+    penalty = ", counting its penalty" if terms.penalised else ""
     caution = " More training may still lower the loss a lot, since it moves all units together."
     if loss is None or found is None:
         return "Whether training has settled is unknown, as the training loss is not finite."
-    if own["settled"]:
+    if figures["settled"]:
         text = f"Training has settled: no single unit can save {SETTLED:.0%} of the training loss."
         text += caution
-    elif own["settled"] is False:
+    elif figures["settled"] is False:
         text = (
             f"Training has not settled: one unit alone could save {_share(found, loss)} of the "
             f"training loss{penalty}"
         )
-        text += "." if own["largest_saving_is_within_set"] else ", by leaving the ball named below."
-    elif own["furthest_layer"] is None:
+        text += (
+            "." if figures["largest_saving_is_within_set"] else ", by leaving the ball named below."
+        )
+    elif figures["furthest_layer"] is None:
         text = (
             "Whether training has settled is unknown: no better move was found, or none was sought."
         )
@@ -108,9 +111,9 @@ def _verdict_in_words(own: dict[str, Any], terms: Terms) -> str:
             f"for one unit saves {_share(found, loss)} of the training loss{penalty}, and "
             f"{allowed}.{caution}"
         )
-    if own["furthest_layer"] is not None:
-        doubt = "" if own["furthest_layer_is_certain"] else ", as far as the search could tell"
-        text += f"\nThe layer with most left to gain is {own['furthest_layer']}{doubt}."
+    if figures["furthest_layer"] is not None:
+        doubt = "" if figures["furthest_layer_is_certain"] else ", as far as the search could tell"
+        text += f"\nThe layer with most left to gain is {figures['furthest_layer']}{doubt}."
     return text
 
 
@@ -140,24 +143,25 @@ def _savings(figures: dict[str, Any], key: str, verb: str, terms: Terms) -> str:
 def _conditions(certificate: dict[str, Any], terms: Terms) -> str:
     sets = set(certificate["sets"].values())
     within = f"within {sets.pop()}" if len(sets) == 1 else "within its set of allowed weights"
+    penalty = "They count what it saves in penalty. " if terms.penalised else ""
     return (
         f"Both figures hold fixed all other units, and the gates, which decide what is awake for "
         f"each example. They keep the unit {within}. "
-        f"{'They count what it saves in penalty. ' * terms.penalised}"
+        f"{penalty}"
         f"A round in which it slept counts as no gain."
     )
 
 
-def _how_sure(own: dict[str, Any]) -> list[str]:
+def _how_sure(figures: dict[str, Any]) -> list[str]:
     said = []
-    if own["holds"] == LOWER_ONLY:
-        said.append(f"There are no upper ends, since {own['reason']}.")
-    if own["holds"] == IF_CONVEX:
+    if figures["holds"] == LOWER_ONLY:
+        said.append(f"There are no upper ends, since {figures['reason']}.")
+    if figures["holds"] == IF_CONVEX:
         said.append(
             "The error is your own, so upper ends hold only if it is convex in the model's "
             "outputs. It was probed, and nothing was seen against that."
         )
-    if sample := own["could_save_now_estimate"]:
+    if sample := figures["could_save_now_estimate"]:
         said.append(
             f"The figures for now are of a fixed sample of {sample['examples']:,} of the "
             f"{sample['of']:,} training examples (data.evaluated), and a unit can fit a sample "
@@ -166,13 +170,13 @@ def _how_sure(own: dict[str, Any]) -> list[str]:
         if sample["interval"]:
             said[-1] += (
                 f" On {sample['other_examples']:,} others, the same move saves "
-                f"{bracket(*sample['interval'], before='from')}, with 95% confidence."
+                f"{bracket(sample['interval'][0], sample['interval'][1], 'from')}, with 95% confidence."
             )
-    if sample := own["could_have_saved_estimate"]:
+    if sample := figures["could_have_saved_estimate"]:
         said.append(
             f"The lower end for the run is from a sample of {sample['rounds']:,} of its "
             f"{sample['of']:,} rounds (certify.sample_rounds): the weights found would have saved "
-            f"{bracket(*sample['interval'], before='from')} a round, with 95% confidence."
+            f"{bracket(sample['interval'][0], sample['interval'][1], 'from')} a round, with 95% confidence."
         )
     return said
 
@@ -183,8 +187,8 @@ def _table(title: str, rows: list[tuple[str, ...]]) -> str:
     return "\n".join([title, *lines])
 
 
-def _cell(own: dict[str, Any], key: str) -> str:
-    lower, upper = own[f"{key}_at_least"], own[key]
+def _cell(layer: dict[str, Any], key: str) -> str:
+    lower, upper = layer[f"{key}_at_least"], layer[key]
     return bracket(None if lower == 0 and upper else lower, upper)
 
 
@@ -229,26 +233,28 @@ def _by_move(certificate: dict[str, Any], terms: Terms) -> str:
         )
         for row in certificate["measures"]["gap_by_move"]["sizes"]
     ]
+    no_set = "" if has_sets else " One with no set may leave its ball here."
+    penalty = ", and it too counts the penalty" if terms.penalised else ""
     title = (
-        "What the best unit could save now, by the size of its move, as a share of its set's "
-        f"diameter.{' One with no set may leave its ball here.' * (not has_sets)} The real saving "
-        "is that of the best move found, with the gates free"
-        f"{', and it too counts the penalty' * terms.penalised}. Where it is far from the lower "
-        "end, the figures with gates fixed no longer describe the real network."
+        f"What the best unit could save now, by the size of its move, as a share of its set's "
+        f"diameter.{no_set} The real saving is that of the best move found, with the gates free"
+        f"{penalty}. Where it is far from the lower end, the figures with gates fixed no longer "
+        f"describe the real network."
     )
     return _table(title, [("move", "with gates fixed", "real saving", "by"), *rows])
 
 
 def headline_sentences(certificate: dict[str, Any], terms: Terms) -> list[str]:
     """The verdict with the two savings, and then the tables that take them apart."""
-    own = certificate["headline"]
+    figures = certificate["headline"]
     lines = [
-        _verdict_in_words(own, terms),
-        f"Now: the training loss is {number(own['train_loss'])}. Moving alone, "
-        f"{_savings(own, 'could_save_now', 'could save', terms)}.",
-        f"Over the run: the mean loss a round (the online loss) was {number(own['online_loss'])}. "
-        f"With fixed weights, {_savings(own, 'could_have_saved', 'could have saved', terms)}.",
+        _verdict_in_words(figures, terms),
+        f"Now: the training loss is {number(figures['train_loss'])}. Moving alone, "
+        f"{_savings(figures, 'could_save_now', 'could save', terms)}.",
+        f"Over the run: the mean loss a round (the online loss) was "
+        f"{number(figures['online_loss'])}. "
+        f"With fixed weights, {_savings(figures, 'could_have_saved', 'could have saved', terms)}.",
         _conditions(certificate, terms),
-        *_how_sure(own),
+        *_how_sure(figures),
     ]
     return ["\n".join(lines), _by_layer(certificate), _by_move(certificate, terms)]

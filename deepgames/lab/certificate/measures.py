@@ -44,10 +44,12 @@ def _by_layer(figures: Mapping[str, ArrayLike], ledger: LedgerState | None) -> d
 def of_the_ledger(ledger: LedgerState, past: Past, replayed: dict[str, Any]) -> dict[str, Any]:
     """Measures of the whole play that need no replay, though what was `replayed` adds to them."""
     external, relative = jax.device_get(
-        quick_jit(lambda own: (waking_regret(own), relative_regret(own)))(ledger)
+        quick_jit(lambda books: (waking_regret(books), relative_regret(books)))(ledger)
     )
     everyone, hindsight = np.concatenate(list(external.values())), past.contest.as_layers()
-    linear = [own["max"] for own in replayed.get("linear_regret", {}).get("layers", {}).values()]
+    linear = [
+        layer["max"] for layer in replayed.get("linear_regret", {}).get("layers", {}).values()
+    ]
     for name, layer in hindsight.items():
         layer["wake_rate"] = past.contest.worth[name]
     return {

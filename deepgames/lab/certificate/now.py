@@ -54,33 +54,34 @@ class _Gaps:
             return experiment.setup.evaluate(state.replace(params=params).variables, x)
 
         problem, layout = (apply, game.error, state.params, self.data), experiment.shapes
-        self.responses = own = Responses(
+        self.responses = responses = Responses(
             *problem, game.action_sets(state), penalty=game.penalty, radii=radii, layout=layout
         )
 
-        def first_order(grads: Updates, params: Params) -> Any:
-            everyone: Any = {name: np.ones(la.units, bool) for name, la in own.layers.items()}
-            grads = with_penalties(game.penalty, own.layers, grads, params, everyone)
+        def first_order(grads: Updates, params: Params) -> tuple[dict[str, jax.Array], ...]:
+            everyone: Any = {name: np.ones(la.units, bool) for name, la in responses.layers.items()}
+            grads = with_penalties(game.penalty, responses.layers, grads, params, everyone)
             slopes = {
-                n: jax.numpy.linalg.norm(g, axis=0) for n, g in own.layers.split(grads).items()
+                n: jax.numpy.linalg.norm(g, axis=0)
+                for n, g in responses.layers.split(grads).items()
             }
-            return gaps.kkt_gap(grads, params, own.sets, radii=radii, layout=layout), slopes
+            return gaps.kkt_gap(grads, params, responses.sets, radii=radii, layout=layout), slopes
 
         self.grads = gaps.full_gradient(*problem)
         self.kkt, self.slopes = jax.device_get(quick_jit(first_order)(self.grads, state.params))
-        iterations = self.options.iterations or default_iterations(own.examples)
+        iterations = self.options.iterations or default_iterations(responses.examples)
         self.goal = Goal(iterations, self.options.tolerance)
         # The groups of units that are solved at once keep their size, so that nothing recompiles.
         self.groups: dict[str, int] = {}
 
     def _all_there_is(self, name: str) -> np.ndarray:
         """No unit can save more of a loss than there is. One outside its set has no figure."""
-        own = self.responses
-        least = least_value(own.error) + least_value(own.penalties[name])
-        there_is = (own.loss + own.positions[name].paid - least) * (1 + 1e-6)
+        responses = self.responses
+        least = least_value(responses.error) + least_value(responses.penalties[name])
+        there_is = (responses.loss + responses.positions[name].paid - least) * (1 + 1e-6)
         return np.where(np.isnan(self.kkt[name]), np.nan, there_is)
 
-    def _contest(self, ceilings: Callable[[str], Any]) -> Contest:
+    def _contest(self, ceilings: Callable[[str], np.ndarray]) -> Contest:
         bounds = {
             n: np.minimum(ceilings(n), self._all_there_is(n)) for n in self.experiment.players
         }
@@ -98,11 +99,15 @@ class _Gaps:
         contest.enter(name, found, is_whole=is_whole)
 
     def _prospect(self, name: str, unit: int, limit: np.ndarray | None = None) -> Prospect:
-        own = self.responses
-        room = own.room(name, np.array([unit]), self._no_limit(name) if limit is None else limit)
-        gradient = matrix_of(own.layers[name], self.grads)[:, [unit]].astype(float)
+        responses = self.responses
+        room = responses.room(
+            name, np.array([unit]), self._no_limit(name) if limit is None else limit
+        )
+        gradient = matrix_of(responses.layers[name], self.grads)[:, [unit]].astype(float)
         played = float(np.sum(gradient * room.start))
-        return Prospect(name, unit, gradient, played, room, own.sets[name], own.penalties[name])
+        return Prospect(
+            name, unit, gradient, played, room, responses.sets[name], responses.penalties[name]
+        )
 
     def _scout(self, prospect: Prospect) -> tuple[float, np.ndarray]:
         cases = self.responses.cases
@@ -112,21 +117,23 @@ class _Gaps:
 
     def _judge(self, contest: Contest, prospect: Prospect, w: np.ndarray) -> None:
         """Try `w` on all the data. If it overshot, go back to where a parabola would peak."""
-        own, start = self.responses, np.asarray(prospect.room.start)
+        responses, start = self.responses, np.asarray(prospect.room.start)
         for _ in range(2):
-            rises = zip(prospect.rise(own.products, own.cases, w), own.cases, strict=True)
+            rises = zip(
+                prospect.rise(responses.products, responses.cases, w), responses.cases, strict=True
+            )
             rise = sum(values @ case.shares for values, case in rises)
-            hoped = prospect.gain_on_tangent(w) - 8 * np.finfo(np.float32).eps * abs(own.loss)
+            hoped = prospect.gain_on_tangent(w) - 8 * np.finfo(np.float32).eps * abs(responses.loss)
             contest.attain(prospect.layer, prospect.unit, float(hoped - rise), w[:, 0])
             if not 0 < hoped < 1.3 * rise:
                 return
             w = (start + hoped / (2 * rise) * (w - start)).astype(w.dtype)
 
     def _by_default(self, contest: Contest) -> None:
-        own, triples = self.responses, self.responses.examples * self.responses.outputs
+        responses, triples = self.responses, self.responses.examples * self.responses.outputs
         for name in self.experiment.players:
-            room, layer = own.units_at_once(name), own.layers[name]
-            is_factored = room > 0 and own.is_factored(name)
+            room, layer = responses.units_at_once(name), responses.layers[name]
+            is_factored = room > 0 and responses.is_factored(name)
             count = max(WORK // triples, 4) if is_factored else 10 * WORK // (triples * layer.size)
             if count := min(count, room, layer.units):
                 self.groups[name] = count
@@ -136,10 +143,12 @@ class _Gaps:
                 goal = self.goal._replace(bar=contest.bar, slack=SLACK)
                 self._solve_next(contest, name, goal, self._no_limit(name))
         others = [n for n in self.experiment.players if n not in self.groups]
-        others = [name for name in others if contest.hopes(name).max() > contest.best()[0]]
-        others = sorted(others, key=lambda n: -contest.hopes(n).max())[:SCOUTED_LAYERS]
+        others = [name for name in others if contest.upper_bounds(name).max() > contest.best()[0]]
+        others = sorted(others, key=lambda n: -contest.upper_bounds(n).max())[:SCOUTED_LAYERS]
         prospects = [self._prospect(name, contest.ranked(name)[0].item()) for name in others]
-        found = sorted(((*self._scout(one), one) for one in prospects), key=lambda own: -own[0])
+        found = sorted(
+            ((*self._scout(one), one) for one in prospects), key=lambda scouted: -scouted[0]
+        )
         for promised, w, prospect in found[:JUDGED]:
             if promised > contest.best()[0]:
                 self._judge(contest, prospect, w)
@@ -167,22 +176,25 @@ class _Gaps:
         return size * diameter if np.isfinite(size) else FAR * np.maximum(diameter, 1)
 
     def _within_size(self, size: float, whole: Contest, smaller: Iterable[Contest]) -> Contest:
-        own, is_whole = self.responses, bool(np.isfinite(size))
+        responses, is_whole = self.responses, bool(np.isfinite(size))
         limits = {name: self._limit(name, size) for name in self.experiment.players}
 
         def ceilings(name: str) -> np.ndarray:
-            slopes, has_set = self.slopes[name], own.sets[name] is not None
+            slopes, has_set = self.slopes[name], responses.sets[name] is not None
             on_tangent = np.where(slopes > 0, limits[name] if is_whole else np.inf, 0) * slopes
             return np.minimum(on_tangent * (1 + 1e-5), whole.upper[name] if has_set else np.inf)
 
         contest = self._contest(ceilings)
         for known in (whole, *smaller):
             for (name, unit), w in known.weights.items():
-                if np.linalg.norm(w - own.positions[name].weights[:, unit]) <= limits[name][unit]:
+                if (
+                    np.linalg.norm(w - responses.positions[name].weights[:, unit])
+                    <= limits[name][unit]
+                ):
                     contest.attain(name, unit, known.lower[name][unit], w)
         leader, effort = whole.leader(), min(self.goal.iterations, MOVE_ITERATIONS)
         for name, count in self.groups.items():
-            is_cheap = count == own.layers[name].units or (leader and leader[0] == name)
+            is_cheap = count == responses.layers[name].units or (leader and leader[0] == name)
             if is_cheap and np.isfinite(limits[name]).all() and len(contest.waiting(name)):
                 goal = self.goal._replace(iterations=effort, bar=contest.best()[0], slack=SLACK)
                 self._solve_next(contest, name, goal, limits[name], is_whole)
@@ -211,7 +223,7 @@ class _Gaps:
         contests: list[Contest] = []
         for size in sizes:
             contests.append(self._within_size(size, whole, contests))
-        uppers = np.minimum.accumulate([own.best()[1] for own in contests[::-1]])[::-1]
+        uppers = np.minimum.accumulate([contest.best()[1] for contest in contests[::-1]])[::-1]
         rows = []
         for size, contest, upper in zip(sizes, contests, uppers, strict=True):
             leader = contest.leader()
@@ -221,14 +233,16 @@ class _Gaps:
         return rows
 
     def true_gains(self, contest: Contest) -> dict[str, np.ndarray]:
-        found = {name: np.full(len(own), np.nan) for name, own in contest.lower.items()}
+        found = {name: np.full(len(ends), np.nan) for name, ends in contest.lower.items()}
         for (name, unit), w in contest.weights.items():
             found[name][unit] = self.responses.true_fall(name, [unit], w[:, None])
-        return found | {n: self.responses.true_falls(n, own) for n, own in contest.together.items()}
+        return found | {
+            n: self.responses.true_falls(n, solved) for n, solved in contest.together.items()
+        }
 
     def elsewhere(self, contest: Contest) -> dict[str, Any] | None:
         """If the data are a sample: what the best move saves on as many other training examples."""
-        own, source = self.responses, self.experiment.source
+        responses, source = self.responses, self.experiment.source
         used, train = source.evaluated["train"], source.splits["train"]
         if len(used) == len(train):
             return None
@@ -237,10 +251,12 @@ class _Gaps:
             return found
         places = np.random.default_rng(0).choice(len(train), min(2 * len(used), len(train)), False)
         rows = np.setdiff1d(rows_at(train, places), used, assume_unique=True)[: len(used)]
-        fresh = chunks(source.on_host(rows, self.played), own.chunk)
-        cases = [Case(own.params, *batch, shares) for batch, shares in fresh]
+        fresh = chunks(source.on_host(rows, self.played), responses.chunk)
+        cases = [Case(responses.params, *batch, shares) for batch, shares in fresh]
         (name, unit), w = leader, contest.weights[leader][:, None]
-        costs = np.concatenate(own.products.change(cases, name, np.array([unit]), w).by_example)
+        costs = np.concatenate(
+            responses.products.change(cases, name, np.array([unit]), w).by_example
+        )
         saved = self._penalty_saved(name, unit, w[:, 0])
         return found | {
             "other_examples": len(rows),
@@ -250,9 +266,11 @@ class _Gaps:
 
 def what_could_be_saved(experiment: Experiment, state: GameState) -> Now:
     found = _Gaps(experiment, state)
-    own, contest = found.responses, found.in_own_sets()
-    contest.doubt = contest.doubt or own.products.doubt(own.cases[0])
-    shares = shares_on(own.apply, own.params, found.data[0], experiment.shapes, own.chunk)
+    responses, contest = found.responses, found.in_own_sets()
+    contest.doubt = contest.doubt or responses.products.doubt(responses.cases[0])
+    shares = shares_on(
+        responses.apply, responses.params, found.data[0], experiment.shapes, responses.chunk
+    )
     moves = found.moves(contest)
     return Now(
         contest, found.kkt, found.true_gains(contest), moves, shares, found.elsewhere(contest)

@@ -65,13 +65,15 @@ def _solve_leaders(contest: Contest, run: Rerun, goal: Goal) -> None:
         return units[np.isin(units, recording.chosen[name][0])]
 
     while layers := [name for name in waves if waves[name] < WAVES and len(waiting(name))]:
-        name = max(layers, key=lambda name: contest.hopes(name)[waiting(name)[0]])
+        name = max(layers, key=lambda name: contest.upper_bounds(name)[waiting(name)[0]])
         recorded = recording.chosen[name][0]
         # A short wave repeats its units, so that nothing recompiles.
         units = np.resize(waiting(name), min(WAVE, len(recorded)))
         hurried = {"bar": contest.best()[0], "slack": SLACK, "worth": contest.worth[name][units]}
-        own, places = goal._replace(**hurried), np.searchsorted(recorded, units)  # type: ignore
-        contest.enter(name, recording.solve(run.tape, [], name, run.final.params, own, places))
+        wave_goal, places = goal._replace(**hurried), np.searchsorted(recorded, units)  # type: ignore
+        contest.enter(
+            name, recording.solve(run.tape, [], name, run.final.params, wave_goal, places)
+        )
         waves[name] += 1
 
 
@@ -80,7 +82,7 @@ def _prospect(run: Rerun, account: Account, name: str, unit: int) -> Prospect:
     gradient, played = account.gradients.value.astype(float), account.played.value.astype(float)
     paid: Any = np.zeros_like(account.reach)
     if name in tally.penalties:  # the ledger's gradients are of the error and the penalty together
-        paid, pulls, pulled = (own.value for own in tally.penalties[name])
+        paid, pulls, pulled = (total.value for total in tally.penalties[name])
         gradient, played = gradient - pulls, played - pulled
     start = matrix_of(recording.layers[name], run.final.params)[:, [unit]]
     figures: Any = start, account.reach[[unit]], paid[[unit]] / np.float32(rounds), np.ones(1, bool)
@@ -99,9 +101,9 @@ def _prospects(contest: Contest, run: Rerun) -> list[Prospect]:
     relative = jax.device_get(quick_jit(relative_regret)(run.final.links["ledger"]))
     promise = {}
     for name in contest.upper:
-        could_lead = contest.hopes(name) > max(contest.best()[0], 0)
+        could_lead = contest.upper_bounds(name) > max(contest.best()[0], 0)
         if could_lead.any() and name not in run.recording.chosen:
-            guess = contest.hopes(name) * np.nan_to_num(relative[name]) ** 2
+            guess = contest.upper_bounds(name) * np.nan_to_num(relative[name]) ** 2
             promise[name] = np.where(could_lead, guess, -np.inf)
     layers = sorted(promise, key=lambda name: -promise[name].max())[:SCOUTED_LAYERS]
     return [_prospect(run, books[name], name, promise[name].argmax().item()) for name in layers]
@@ -113,24 +115,26 @@ def _scout_the_rest(contest: Contest, run: Rerun, sample: RoundSample) -> dict[s
     few = [cases[at]._replace(shares=cases[at].shares * n) for at, n in sample.steering.items()]
     found = [(*scout(products, few, one), one) for one in _prospects(contest, run)]
     estimates: list[dict[str, Any]] = []
-    for _, w, own in sorted(found, key=lambda own: -own[0] / own[2].scale)[:JUDGED]:
-        rises = zip(cases, own.rise(products, list(cases.values()), w), strict=True)
-        hoped = own.gain_on_tangent(w) / own.scale
+    for _, w, prospect in sorted(found, key=lambda scouted: -scouted[0] / scouted[2].scale)[
+        :JUDGED
+    ]:
+        rises = zip(cases, prospect.rise(products, list(cases.values()), w), strict=True)
+        hoped = prospect.gain_on_tangent(w) / prospect.scale
         gains = {at: hoped - values @ cases[at].shares for at, values in rises}
         if sample.is_all:
             mean = sum(gains.values()) / sample.total
-            contest.attain(own.layer, own.unit, mean * own.scale, w[:, 0])
+            contest.attain(prospect.layer, prospect.unit, mean * prospect.scale, w[:, 0])
         elif np.isfinite(list(gains.values())).all():
             size = {"rounds": len(cases), "of": sample.total}
-            who = {"layer": own.layer, "unit": own.unit}
+            who = {"layer": prospect.layer, "unit": prospect.unit}
             estimates.append(who | size | {"interval": sample.interval(gains, JUDGED)})
-    best = max(estimates, key=lambda own: own["interval"][0], default=None)
+    best = max(estimates, key=lambda estimate: estimate["interval"][0], default=None)
     return best if best and best["interval"][0] > contest.best()[0] else None
 
 
 def from_replay(experiment: Experiment, run: Rerun) -> Past:
     options, tally = experiment.config.certify, run.tally
-    losses = {name: own.value.astype(float) for name, own in tally.losses.items()}
+    losses = {name: total.value.astype(float) for name, total in tally.losses.items()}
     for name, (paid, *_) in tally.penalties.items():
         losses[name] += paid.value
     contest = _contest(experiment, run.final, losses, run.online_loss)

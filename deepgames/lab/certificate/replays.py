@@ -1,25 +1,41 @@
 """Three ways to play a run's rounds again while a watcher takes notes.
 
+A network of `dg.Layer`s has many small rounds, so it is replayed `in_blocks`. A `model` must repeat
+its bits, so it is played by the run's own program: `round_by_round`, or if possible `unwatched`.
 Each may use up the state that it is given. Whether it repeats the run is for `certify` to check.
 """
 
 import functools
 from collections.abc import Callable
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax import Array
+from jaxtyping import PyTree
 
 from deepgames._xla.compiling import compiled, quick_jit
+from deepgames.analysis.recording import Tape
 from deepgames.game.state import GameState
 from deepgames.lab.certificate.tally import Tally
 from deepgames.lab.train.engine import Engine
 from deepgames.units.ledger import accounts
 from deepgames.units.memory import size_in_bytes
+from deepgames.units.trees import OptState
 
-Watch = Callable[[Any, Any, GameState, Any], Any]  # (arrays, notes, state, rows) -> notes
-Replay = Callable[[GameState, Any, int, int], tuple[GameState, Any]]  # rounds [first, stop)
+
+class Notes(NamedTuple):
+    """What a replay keeps of the rounds so far."""
+
+    tracked: OptState  # of the trackers of regret against maps
+    tape: Tape
+    monitors: PyTree
+    tally: Tally
+
+
+Watch = Callable[[PyTree, Notes, GameState, Array], Notes]  # (arrays, notes, state, rows)
+Replay = Callable[[GameState, Notes, int, int], tuple[GameState, Notes]]  # rounds [first, stop)
 BLOCK_BYTES = 32_000_000
 
 
@@ -28,30 +44,34 @@ def in_blocks(engine: Engine, watch: Watch) -> Replay:
     game = engine.experiment.game
 
     def seen(state: GameState) -> dict[str, Any]:
-        fields = ("params", "collections", "rounds", *["links"] * game.in_turn)
+        fields = ["params", "collections", "rounds"]
+        if game.in_turn:  # a layer sees the moves of those before it, so their players are needed
+            fields.append("links")
         return {name: getattr(state, name) for name in fields}
 
     fitting = BLOCK_BYTES // size_in_bytes(seen(engine.experiment.shapes))
     block, programs = max(min(fitting, engine.feed.table_rounds), 1), list[Any]()
 
     @jax.jit
-    def play(state: GameState, arrays: Any, table: Any, count: Any) -> Any:
-        def keep(stack: Any, now: GameState, _: Any) -> Any:
+    def play(state: GameState, arrays: PyTree, table: Array, count: Array) -> PyTree:
+        def keep(stack: PyTree, now: GameState, _: PyTree) -> PyTree:
             at = now.rounds - state.rounds
             return jax.tree.map(lambda old, new: old.at[at].set(new), stack, seen(now))
 
-        stack = jax.tree.map(lambda own: jnp.broadcast_to(own, (block, *own.shape)), seen(state))
+        stack = jax.tree.map(lambda leaf: jnp.broadcast_to(leaf, (block, *leaf.shape)), seen(state))
         return engine.scan_rounds(game, (state, stack), arrays, table[:block], count, keep)[0]
 
     @functools.partial(quick_jit, brief=False, donate_argnums=0)
-    def look(notes: Any, state: GameState, stack: Any, arrays: Any, table: Any, count: Any) -> Any:
-        def one_round(at: Any, notes: Any) -> Any:
-            then = state.replace(**jax.tree.map(lambda own: own[at], stack))
+    def look(
+        notes: Notes, state: GameState, stack: PyTree, arrays: PyTree, table: Array, count: Array
+    ) -> PyTree:
+        def one_round(at: Array, notes: Notes) -> PyTree:
+            then = state.replace(**jax.tree.map(lambda leaf: leaf[at], stack))
             return watch(arrays, notes, then, table[at])
 
         return jax.lax.fori_loop(0, count, one_round, notes)
 
-    def replay(state: GameState, notes: Any, first: int, stop: int) -> tuple[GameState, Any]:
+    def replay(state: GameState, notes: Notes, first: int, stop: int) -> tuple[GameState, Notes]:
         while first < stop:
             arrays, (table,), count = engine.feed.piece(first, min(first + block, stop))
             if not programs:
@@ -68,7 +88,7 @@ def round_by_round(engine: Engine, watch: Watch) -> Replay:
     """Compiled in another scan, a large model's step may be fused, and so rounded, differently."""
     watch = quick_jit(watch, brief=False, donate_argnums=1)
 
-    def replay(state: GameState, notes: Any, first: int, stop: int) -> tuple[GameState, Any]:
+    def replay(state: GameState, notes: Notes, first: int, stop: int) -> tuple[GameState, Notes]:
         for played in range(first, stop):
             arrays, (table,), _ = engine.feed.piece(played, played + 1)
             notes = watch(arrays, jax.block_until_ready(notes), state, table[0])
@@ -85,22 +105,23 @@ def unwatched(engine: Engine) -> Replay:
     met the largest losses, which can only raise its bound.
     """
 
-    def replay(state: GameState, notes: Any, first: int, stop: int) -> tuple[GameState, Any]:
+    def replay(state: GameState, notes: Notes, first: int, stop: int) -> tuple[GameState, Notes]:
         if first == stop:
             return state, notes
-        *others, (online, met, penalties) = notes
-        before = {name: np.array(own.rounds) for name, own in accounts(state).items()}
+        online, met, penalties = notes.tally
+        before = {name: np.array(account.rounds) for name, account in accounts(state).items()}
         after, losses, _ = engine.play(state, first, stop)
         largest = np.append(0, np.sort(losses)[::-1].cumsum(dtype=float))
         woke = {
-            name: np.subtract(own.rounds, before[name]) for name, own in accounts(after).items()
+            name: np.subtract(account.rounds, before[name])
+            for name, account in accounts(after).items()
         }
         terms = losses @ engine.source.round_sizes(first, stop), {n: largest[woke[n]] for n in met}
         online, met = add((online, met), terms)
-        return after, (*others, Tally(online, met, penalties))
+        return after, notes._replace(tally=Tally(online, met, penalties))
 
     @quick_jit
-    def add(sums: Any, terms: Any) -> Any:
+    def add(sums: PyTree, terms: PyTree) -> PyTree:
         return jax.tree.map(lambda term, total: total.add(term), terms, sums)
 
     return replay

@@ -6,6 +6,7 @@ from typing import Any
 import jax
 import numpy as np
 import optax
+from jaxtyping import PyTree
 
 from deepgames._xla.compiling import quick_jit
 from deepgames.analysis.monitor_regret import Evaluator, MonitorRegret
@@ -17,6 +18,7 @@ from deepgames.game.state import GameState
 from deepgames.lab.build.experiment import Experiment
 from deepgames.lab.certificate import replays
 from deepgames.lab.certificate.choices import WORK, is_dense, resolve_units
+from deepgames.lab.certificate.replays import Notes
 from deepgames.lab.certificate.sampling import RoundSample
 from deepgames.lab.certificate.tally import Tally
 from deepgames.lab.config.bad_input import BadInput, blame
@@ -25,6 +27,7 @@ from deepgames.units.custom_maps import track_maps
 from deepgames.units.ledger import LedgerState, accounts, waking_regret
 from deepgames.units.linear_maps import track_linear_regret
 from deepgames.units.memory import readable
+from deepgames.units.trees import OptState, Params
 
 DEFAULT_MOMENT_ENTRIES = 1_000_000  # linear maps are tracked unasked in layers this small
 FEWEST_SAMPLED = 16  # rounds
@@ -46,7 +49,9 @@ def plan_recording(experiment: Experiment, state: GameState, rounds: int) -> Rec
     ]
     regret = jax.device_get(quick_jit(waking_regret)(state.links["ledger"]))
     if choice is None:  # the likeliest units of each dense layer that fits, from the output back
-        regret = {n: regret[n] * np.asarray(own.rounds) for n, own in accounts(state).items()}
+        regret = {
+            n: regret[n] * np.asarray(account.rounds) for n, account in accounts(state).items()
+        }
         room, choice = options.budget_mb * 1e6, {}
         for name in reversed(plain):
             count = min(max(WORK // (examples * outputs), 2), layers[name].units)
@@ -92,7 +97,7 @@ def _sample(experiment: Experiment, recording: Recording, rounds: int) -> RoundS
     return RoundSample.draw(rounds, count)
 
 
-def _trackers(experiment: Experiment, params: Any) -> optax.GradientTransformationExtraArgs:
+def _trackers(experiment: Experiment, params: Params) -> optax.GradientTransformationExtraArgs:
     options, layout = experiment.config.certify, experiment.shapes.division
     layers = experiment.game.roster(experiment.shapes)
     chosen = list(layers) if options.linear_maps == "all" else options.linear_maps
@@ -116,7 +121,7 @@ def check_recording(experiment: Experiment, with_hindsight: bool = True) -> None
     params = experiment.shapes.params
     layers = experiment.game.roster(experiment.shapes)
 
-    def any_order(name: str) -> Any:
+    def any_order(name: str) -> np.ndarray:
         return np.zeros(layers[name].units)
 
     _trackers(experiment, params)
@@ -131,7 +136,7 @@ class Rerun:
     ends: list[int]  # of the windows, starting with 0
     ledgers: list[LedgerState]  # at those rounds
     variables: list[dict[str, Any]]
-    tracked: Any
+    tracked: OptState
     recording: Recording
     tape: Tape
     final: GameState
@@ -154,10 +159,12 @@ def difference(experiment: Experiment, replayed: GameState, stored: GameState) -
 
     def figures(state: GameState) -> list[list[jax.Array]]:
         regrets = regret(state.links["ledger"]).values()
-        return [*layers.group(state.params).values(), *([own] for own in regrets)]
+        return [*layers.group(state.params).values(), *([values] for values in regrets)]
 
     def apart(mine: list[jax.Array], theirs: list[jax.Array]) -> float:
-        a, b = (np.concatenate([np.ravel(v) for v in own], dtype=float) for own in (mine, theirs))
+        a, b = (
+            np.concatenate([np.ravel(v) for v in arrays], dtype=float) for arrays in (mine, theirs)
+        )
         differs = (a != b) & ~(np.isnan(a) & np.isnan(b))
         if not differs.any():
             return 0.0
@@ -178,29 +185,25 @@ def rerun(engine: Engine, rounds: int, recording: Recording) -> Rerun:
     evaluator = Evaluator(game, _round_at(experiment, state, 0), policies, options.monitors)
     layers = game.roster(state)
 
-    def watch(arrays: Any, notes: Any, state: GameState, rows: Any) -> Any:
+    def watch(arrays: PyTree, notes: Notes, state: GameState, rows: jax.Array) -> Notes:
         played = Round(state, source.batch(arrays, rows, state.rounds), source.mask(rows))
         turns = as_each_layer_saw_it(game, *played)
         grads, awake = as_one_round(layers, turns)
-        _, tracked = trackers.update(grads, notes[0], state.params, awake=awake)
-        losses = {name: own.loss for name, (_, own) in turns.items()}
+        _, tracked = trackers.update(grads, notes.tracked, state.params, awake=awake)
+        losses = {name: seen.loss for name, (_, seen) in turns.items()}
         first = turns[state.division.order[0]][1]
-        tally = notes[3].after(
+        tally = notes.tally.after(
             layers, game.penalty, state.params, awake, losses, first.loss * first.examples
         )
-        return (
-            tracked,
-            recording.record(notes[1], played),
-            evaluator.record(notes[2], played),
-            tally,
-        )
+        tape = recording.record(notes.tape, played)
+        return Notes(tracked, tape, evaluator.record(notes.monitors, played), tally)
 
-    def no_notes(params: Any) -> Any:
+    def no_notes(params: Params) -> Notes:
         tally = Tally.empty(layers, game.penalty)
-        return trackers.init(params), recording.empty(), evaluator.empty(), tally
+        return Notes(trackers.init(params), recording.empty(), evaluator.empty(), tally)
 
     notes = quick_jit(no_notes)(state.params)
-    asked = recording.chosen, notes[0][0].moments, options.maps, evaluator.gates
+    asked = recording.chosen, notes.tracked[0].moments, options.maps, evaluator.gates
     if experiment.config.model is None:
         replay = replays.in_blocks(engine, watch)
     elif game.in_turn or game.penalty is not None or any(asked):

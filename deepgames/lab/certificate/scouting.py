@@ -43,16 +43,23 @@ class Prospect(NamedTuple):
         return found.by_example
 
 
-def scout(products: Products, cases: Sequence[Case], own: Prospect) -> tuple[float, np.ndarray]:
+def scout(
+    products: Products, cases: Sequence[Case], prospect: Prospect
+) -> tuple[float, np.ndarray]:
     """The best weights found by the light of `cases`, after the gain that those promise."""
-    scale, units = own.scale / sum(case.shares.sum() for case in cases), np.array([own.unit])
+    scale, units = (
+        prospect.scale / sum(case.shares.sum() for case in cases),
+        np.array([prospect.unit]),
+    )
 
     def cost(w: np.ndarray, smoothing: float) -> Cost:
-        above = products.change(cases, own.layer, units, w, smoothing, above_tangent=True).cost
-        tangent = np.sum(own.gradient * w) - own.played
-        exact: Any = own.gradient, tangent, tangent, 0
+        above = products.change(cases, prospect.layer, units, w, smoothing, above_tangent=True).cost
+        tangent = np.sum(prospect.gradient * w) - prospect.played
+        exact: Any = prospect.gradient, tangent, tangent, 0
         parts: Any = ((scale * a + b).astype(w.dtype) for a, b in zip(above, exact, strict=True))
         return Cost(*parts)
 
-    lower, _, _, weights, _ = search_by(cost, own.within, own.penalty, own.room, STEPS)
+    lower, _, _, weights, _ = search_by(
+        cost, prospect.within, prospect.penalty, prospect.room, STEPS
+    )
     return float(lower[0]), np.asarray(weights)

@@ -52,7 +52,8 @@ class Terms(NamedTuple):
     def of(experiment: Experiment) -> "Terms":
         task, game = experiment.setup.task, experiment.game
         error = _ERRORS.get(task.error_name, f"of {task.error_name}")
-        error += " a token" * (task.labels == TOKENS and task.own_error is None)
+        if task.labels == TOKENS and task.own_error is None:
+            error += " a token"
         if (
             experiment.source.preprocessing.get("target")
             and experiment.config.data.scale is not False
@@ -89,22 +90,27 @@ def _furthest(measure: dict[str, Any], key: str) -> list[tuple[str, int, dict[st
 def _bracket_lines(title: str, measure: dict[str, Any], terms: Terms, key: str) -> str:
     def line(who: str, row: dict[str, Any]) -> str:
         text = f"  {who}: {bracket(row['lower'], row['upper'], 'from')}"
-        text += " (not converged)" * (not row["closed"] and row["upper"] is not None)
+        if not row["closed"] and row["upper"] is not None:
+            text += " (not converged)"
         if (gain := row.get("true_gain")) is not None:
             change = f"{'falls' if gain >= 0 else 'rises'} by {abs(gain):.3g}"
-            loss = "the training loss" + " without the penalty" * terms.penalised
+            loss = "the training loss" + (" without the penalty" if terms.penalised else "")
             text += f"; with the gates free to move, {loss} {change}"
         return text
 
     layers = measure["layers"]
     solved = [flag for layer in layers.values() for flag in layer["solved"]]
     lines = [f"{title} This was solved for {sum(solved)} of {len(solved)} players."]
-    lines[0] += " Those of them with most to gain in all:" * any(solved)
+    if any(solved):
+        lines[0] += " Those of them with most to gain in all:"
     for name, unit, layer in _furthest(measure, "lower"):
         row = {key: values[unit] for key, values in layer.items() if isinstance(values, list)}
         lines.append(line(terms.who(name, unit), row))
-    together = {n: own["as_one_player"] for n, own in layers.items() if "as_one_player" in own}
-    lines[0] += f" To choose some, set {key}." * (not any(solved) and not together)
+    together = {
+        n: layer["as_one_player"] for n, layer in layers.items() if "as_one_player" in layer
+    }
+    if not any(solved) and not together:
+        lines[0] += f" To choose some, set {key}."
     return "\n".join(lines + [line(f"{name} as one player", row) for name, row in together.items()])
 
 
@@ -140,19 +146,19 @@ def _where_it_stands(certificate: dict[str, Any], terms: Terms) -> str:
         f"After {certificate['at_round']:,} rounds the training loss is "
         f"{number(certificate['train_loss'])}{'' if error is None else f' (error {error:.2%})'}. "
         f"That is the mean {terms.error} on the training data, with any random gates off"
-        f"{' and no penalty' * terms.penalised}. On average a unit is awake for "
+        f"{' and no penalty' if terms.penalised else ''}. On average a unit is awake for "
         f"{known.mean() if len(known) else np.nan:.0%} of its inputs. {deaths}"
     )
 
 
 def _what_is_compared(sets: dict[str, str], terms: Terms) -> str:
-    text = (
-        f"Below, a player is a unit{' or a layer that plays as one' * bool(terms.single_players)}"
-    )
+    text = "Below, a player is a unit"
+    if terms.single_players:
+        text += " or a layer that plays as one"
     if len(set(sets.values())) == 1:
         text += f", and its set is {next(iter(sets.values()))}."
     else:
-        text += ". Its set is: " + "; ".join(f"in {n}, {own}" for n, own in sets.items()) + "."
+        text += ". Its set is: " + "; ".join(f"in {n}, {words}" for n, words in sets.items()) + "."
     if NO_SET in sets.values():
         text += (
             " That ball stands in for an action set, which was not given. A player whose weights "
@@ -203,9 +209,10 @@ def _regrets(found: dict[str, Any], terms: Terms) -> list[str]:
 def _gaps(found: dict[str, Any], terms: Terms, holds: str) -> list[str]:
     name, unit, layer = _furthest(found["kkt_gap"], "values")[0]
     loss, gap = terms.loss("the training loss"), layer["values"][unit]
+    bounded = loss if holds == PROVED else f"the tangent of {loss}"
     bound = (
         f"With the gates held fixed, and moving within its set, no player alone can lower "
-        f"{'the tangent of ' * (holds != PROVED)}{loss} by more than {at_most(gap)}. That is the "
+        f"{bounded} by more than {at_most(gap)}. That is the "
         f"exact KKT gap of {terms.who(name, unit)}."
         if gap is not None
         else f"How far one player could lower {loss} is unknown: {terms.who(name, unit)} is "

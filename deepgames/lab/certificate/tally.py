@@ -23,7 +23,9 @@ class Tally(NamedTuple):
         def zeros(*shape: int) -> Sum:
             return Sum.zeros(shape, jnp.result_type(float))
 
-        charged = [layers[n] for n, own in by_layer(penalty, layers, "penalty").items() if own]
+        charged = [
+            layers[n] for n, charge in by_layer(penalty, layers, "penalty").items() if charge
+        ]
         return Tally(
             zeros(),
             {name: zeros(layer.units) for name, layer in layers.items()},

@@ -21,9 +21,11 @@ _NOT_THE_USERS = (
 def users_line(error: BaseException) -> str:
     """The last line of the user's own code that the error came through, if there is one."""
     frames = traceback.extract_tb(error.__traceback__)
-    own = [frame for frame in frames if not frame.filename.startswith(_NOT_THE_USERS)]
-    own = [frame for frame in own if Path(frame.filename).is_absolute()]  # Cython's are not
-    return f"{own[-1].filename}, line {own[-1].lineno}: {type(error).__name__}: " if own else ""
+    users = [frame for frame in frames if not frame.filename.startswith(_NOT_THE_USERS)]
+    users = [frame for frame in users if Path(frame.filename).is_absolute()]  # Cython's are not
+    return (
+        f"{users[-1].filename}, line {users[-1].lineno}: {type(error).__name__}: " if users else ""
+    )
 
 
 def message_of(error: BaseException) -> str:

@@ -24,7 +24,7 @@ from deepgames.lab.config.warmup_decay import warmup_decay
 from deepgames.network import errors, gates
 from deepgames.players.nprop_optimiser import nprop_optimiser
 from deepgames.units.checks import is_traced, require_positive, unknown
-from deepgames.units.sets import Box, L1Ball, L2Ball, Simplex
+from deepgames.units.sets import ActionSet, Box, L1Ball, L2Ball, Simplex
 
 ALL_ROUNDS = "rounds"  # as an argument's value, the length of the run
 
@@ -80,7 +80,7 @@ def _parameters(function: Callable[..., Any]) -> Mapping[str, inspect.Parameter]
     return inspect.signature(function).parameters
 
 
-def _check_rate(rate: Any, parameter: inspect.Parameter | None) -> None:
+def _check_rate(rate: object, parameter: inspect.Parameter | None) -> None:
     """optax would climb the loss at a negative rate, and at a rate of None."""
     if not callable(rate) and (
         rate is not None or parameter is None or parameter.default is not None
@@ -88,7 +88,7 @@ def _check_rate(rate: Any, parameter: inspect.Parameter | None) -> None:
         require_positive("learning_rate", rate)
 
 
-def _check_like_default(name: str, value: Any, parameter: inspect.Parameter | None) -> None:
+def _check_like_default(name: str, value: object, parameter: inspect.Parameter | None) -> None:
     """optax checks nothing, and would take the text "no" as true."""
     default = None if parameter is None else parameter.default
     if isinstance(default, bool) and not isinstance(value, bool):
@@ -149,10 +149,10 @@ class Catalogue:
             raise BadInput(
                 "--plugin: each file needs a name of its own, other than optax or given."
             )
-        self.own, self.hashes = as_functions(objects or {}), dict[str, str]()
+        self.user_functions, self.hashes = as_functions(objects or {}), dict[str, str]()
         for path in self.plugins:
             functions, self.hashes[path.stem] = load_plugin(path)
-            self.own |= functions
+            self.user_functions |= functions
         if record is not None:
             self._compare_plugins(record, accept_changes)
         if record is not None and objects:
@@ -163,7 +163,7 @@ class Catalogue:
 
     def _compare_plugins(self, record: Mapping[str, Any], accept_changes: bool) -> None:
         if self.plugins and "plugins" not in record:
-            self.excuse("It kept no hash of its plugins, so they cannot be verified.")
+            self.warn_old_format("It kept no hash of its plugins, so they cannot be verified.")
         recorded = record.get("plugins", {})
         for path in self.plugins:
             if recorded.get(path.stem, self.hashes[path.stem]) == self.hashes[path.stem]:
@@ -185,12 +185,14 @@ class Catalogue:
             self.warnings.append(text)
             warnings.warn(text, stacklevel=2)
 
-    def excuse(self, fault: str) -> None:
+    def warn_old_format(self, fault: str) -> None:
         """Warn of something in an old run that a new one could not have."""
         self.warn(f"This run was begun by an older release, and is kept as it was. {fault}")
 
     def find(self, kind: str, name: Any) -> Callable[..., Any]:
-        known = {n: f for each in kind.split(" or ") for n, f in BUILT_INS[each].items()} | self.own
+        known = {
+            n: f for each in kind.split(" or ") for n, f in BUILT_INS[each].items()
+        } | self.user_functions
         if isinstance(name, str) and name in known:
             return known[name]
         stem, dot, _ = str(name).partition(".")
@@ -212,7 +214,7 @@ class Catalogue:
     def place_of(self, name: str) -> str:
         """The file and line of a user's function, to go before a message; or nothing."""
         with contextlib.suppress(KeyError, OSError, TypeError):
-            function = self.own[name]
+            function = self.user_functions[name]
             if function.__module__ != as_functions.__module__:
                 return f"{inspect.getfile(function)}, line {inspect.getsourcelines(function)[1]}: "
         return ""
@@ -222,14 +224,21 @@ class Catalogue:
         return {key: value for key, value in found.items() if type(value) in (int, float, bool)}
 
     def call(
-        self, kind: str, name: Any, arguments: Mapping[str, Any], key: str, **context: Any
+        self,
+        kind: str,
+        name: Any,
+        arguments: Mapping[str, Any],
+        key: str,
+        *,
+        rounds: int | str,
+        within: ActionSet | None = None,
+        offers: Mapping[str, Any] | None = None,
     ) -> Any:
-        """Call the function at the config's `key`. `context` has `rounds`, and maybe `within`.
+        """Call the function at the config's `key`, in a run of so many `rounds`.
 
-        It may also have `offers`: values for those arguments that the function names, and the
-        config does not give.
+        `offers` has values for those arguments that the function names, and the config lacks.
+        Before the run's length is known, as for a source of data, `rounds` is `ALL_ROUNDS`.
         """
-        offers = context.pop("offers", {})
         with blame(f"{key}.name" if kind != "gate" else key):
             function = self.find(kind, name)
         parameters = _parameters(function)
@@ -242,40 +251,36 @@ class Catalogue:
                 raise BadInput(f"{where}: give the set once, as `within` beside `player`.")
             if argument not in named and not takes_any:
                 raise BadInput(f"{where}: {unknown(f'argument of {name}', argument, named)}")
-            given[argument] = self._value(value, where, context)
+            given[argument] = self._value(value, where, rounds, within)
             with blame(where, ValueError, TypeError):
                 if argument == "learning_rate":
                     _check_rate(given[argument], named.get(argument))
                 _check_like_default(argument, given[argument], named.get(argument))
                 # Format 1 checked no range, and its monitors are built even to predict.
                 is_excused = self.first_format == 1 and ".monitor" in key
-                if (name.startswith("optax.") or argument == "learning_rate") and not is_excused:
-                    _check_range(argument, given[argument], context["rounds"])
-        given = {k: v for k, v in offers.items() if k in named and v is not None} | given
-        if "within" in parameters and context.get("within") is not None:
-            given["within"] = context["within"]
+                has_range = name.startswith("optax.") or argument == "learning_rate"
+                if has_range and not is_excused and isinstance(rounds, int):
+                    _check_range(argument, given[argument], rounds)
+        given = {k: v for k, v in (offers or {}).items() if k in named and v is not None} | given
+        if "within" in parameters and within is not None:
+            given["within"] = within
         for argument, p in parameters.items():
             is_needed = p.default is p.empty and p.kind not in (p.VAR_KEYWORD, p.VAR_POSITIONAL)
             if is_needed and argument not in given:
                 where = argument if argument == "within" else f"{key}.{argument}"
                 raise BadInput(f"{where}: {name} needs this key.")
-        with blame(key, *([Exception] if name in self.own else [ValueError, TypeError])):
+        with blame(key, *([Exception] if name in self.user_functions else [ValueError, TypeError])):
             return function(**given)
 
-    def _value(self, value: Any, key: str, context: dict[str, Any]) -> Any:
+    def _value(self, value: Any, key: str, rounds: int | str, within: ActionSet | None) -> Any:
         if isinstance(value, dict) and "name" in value:
             arguments = {k: v for k, v in value.items() if k != "name"}
-            return self.call(
-                "monitor" if key.endswith(".monitor") else "schedule or player",
-                value["name"],
-                arguments,
-                key,
-                **context,
-            )
+            kind = "monitor" if key.endswith(".monitor") else "schedule or player"
+            return self.call(kind, value["name"], arguments, key, rounds=rounds, within=within)
         if isinstance(value, str) and key.endswith((".player", ".monitor")):
-            return self.call(key.rpartition(".")[2], value, {}, key, **context)
+            return self.call(key.rpartition(".")[2], value, {}, key, rounds=rounds, within=within)
         if isinstance(value, list):
-            return [self._value(v, f"{key}.{i}", context) for i, v in enumerate(value)]
+            return [self._value(v, f"{key}.{i}", rounds, within) for i, v in enumerate(value)]
         if isinstance(value, str):
-            return context["rounds"] if value == ALL_ROUNDS else self.own.get(value, value)
+            return rounds if value == ALL_ROUNDS else self.user_functions.get(value, value)
         return value

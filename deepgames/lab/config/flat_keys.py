@@ -30,7 +30,7 @@ def flatten(tree: Any, above: Key = ()) -> dict[Key, Any]:
     return {k: v for key, item in items for k, v in flatten(item, (*above, str(key))).items()}
 
 
-def may_be_traced(key: Key, value: Any) -> bool:
+def may_be_traced(key: Key, value: object) -> bool:
     return type(value) in (int, float) and key[2 * (key[0] in ("network", "layers"))] in _RULES
 
 

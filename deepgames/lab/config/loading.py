@@ -95,7 +95,7 @@ def set_key(tree: Any, key: str, value: Any) -> Any:
 def _override(tree: dict[str, Any], overrides: Mapping[str, Any], catalogue: Catalogue) -> None:
     if "train.epochs" in overrides and "train.rounds" not in overrides:
         overrides = {**overrides, "train.rounds": None}  # which would else win unnoticed
-    if any(key.split(".")[0] == "model" and own for key, own in overrides.items()):
+    if any(key.split(".")[0] == "model" and value for key, value in overrides.items()):
         overrides = {"network": None, **overrides}
     # Names go first: a new player or set drops those of the old one's arguments that it lacks.
     for key in sorted(overrides, key=lambda key: (key.count("."), not key.endswith(".name"))):

@@ -35,7 +35,7 @@ def load_plugin(path: Path) -> tuple[Functions, str]:
     return functions, hashlib.sha256(text.encode()).hexdigest()
 
 
-def _is_a_maker(value: Any) -> bool:
+def _is_a_maker(value: object) -> bool:
     return inspect.isroutine(value) or inspect.isclass(value) or hasattr(value, "func")
 
 
@@ -52,7 +52,7 @@ def as_functions(objects: Mapping[str, Any]) -> Functions:
         elif key == "error" or _is_a_maker(value):
             functions[f"{GIVEN}.{key}"] = value
         else:
-            functions[f"{GIVEN}.{key}"] = (lambda own: lambda: own)(value)
+            functions[f"{GIVEN}.{key}"] = (lambda given: lambda: given)(value)
     return functions
 
 

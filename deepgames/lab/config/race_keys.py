@@ -44,7 +44,7 @@ def _by_dotted_key(tree: Any) -> Any:
     flat: dict[str, Any] = {}
     for key, value in tree.items():
         if isinstance(value, dict) and value and not set(value) & set(Range.model_fields):
-            flat |= {f"{key}.{below}": own for below, own in _by_dotted_key(value).items()}
+            flat |= {f"{key}.{below}": item for below, item in _by_dotted_key(value).items()}
         else:
             flat[str(key)] = value
     return flat

@@ -33,7 +33,7 @@ class PlayerChoice(Choice):
     clip: Annotated[float, Field(gt=0)] | None = None
 
 
-class Penalty(Section):
+class PenaltyConfig(Section):
     l1: Annotated[float, Field(ge=0)] = 0.0
     l2: Annotated[float, Field(ge=0)] = 0.0
 
@@ -58,7 +58,7 @@ class LayerConfig(Section):
     protagonist: Literal["unit", "layer"] = "unit"
     player: PlayerChoice | None = None
     within: Choice | None = None
-    penalty: Penalty | None = None
+    penalty: PenaltyConfig | None = None
 
     @property
     def kind(self) -> str:
@@ -99,10 +99,10 @@ class LayerRules(Section):
     role: Role | None = None
     player: PlayerChoice | None = None
     within: Choice | None = None
-    penalty: Penalty | None = None
+    penalty: PenaltyConfig | None = None
 
 
-def _path_as_text(value: Any) -> Any:
+def _path_as_text(value: object) -> object:
     return os.fspath(value) if isinstance(value, os.PathLike) else value
 
 
@@ -170,7 +170,7 @@ class Config(Section):
     metrics: dict[Name, str] | None = None
     player: PlayerChoice
     within: Choice | None = None
-    penalty: Penalty | None = None
+    penalty: PenaltyConfig | None = None
     train: TrainConfig = TrainConfig()
     certify: CertifyConfig = CertifyConfig()
     race: RaceConfig | None = None

@@ -1,11 +1,11 @@
 """What the sections of a config have in common."""
 
-from typing import Annotated, Any
+from typing import Annotated
 
 from pydantic import BaseModel, BeforeValidator, ConfigDict, Field
 
 
-def listed(value: Any) -> Any:
+def listed(value: object) -> object:
     return [value] if isinstance(value, str | int | float) else value
 
 

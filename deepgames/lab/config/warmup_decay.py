@@ -1,9 +1,9 @@
 """A schedule whose phases are shares of the run, so that it suits a run of any length."""
 
-from typing import Any
-
+import jax
 import jax.numpy as jnp
 import optax
+from jax.typing import ArrayLike
 
 from deepgames.units.checks import is_traced, require_count
 
@@ -18,7 +18,7 @@ def warmup_decay(
     if not (is_traced(warmup) or is_traced(decay)) and not 0 <= warmup <= warmup + decay <= 1:
         raise ValueError("warmup and decay are shares of the steps, whose sum is at most 1.")
 
-    def schedule(count: Any) -> Any:
+    def schedule(count: ArrayLike) -> jax.Array:
         rising = (count + 1) / jnp.maximum(warmup * steps, 1)
         falling = (steps - count) / jnp.maximum(decay * steps, 1)
         return peak_value * jnp.clip(jnp.minimum(rising, falling), 0, 1)

@@ -35,12 +35,12 @@ class Entrant:
     key: str  # where the user can change it
 
     def overrides(self, setting: Setting, rounds: int) -> dict[str, Any]:
-        own: dict[str, Any] = {"train.rounds": rounds, **setting}
+        changes: dict[str, Any] = {"train.rounds": rounds, **setting}
         if self.is_scheduled:
-            own[STEPS] = rounds
-            if RATE in own:
-                own[f"{RATE}.peak_value"] = own.pop(RATE)
-        return own
+            changes[STEPS] = rounds
+            if RATE in changes:
+                changes[f"{RATE}.peak_value"] = changes.pop(RATE)
+        return changes
 
 
 def _rate_in(config: Config, name: str, catalogue: Catalogue, rounds: int) -> float:
@@ -51,7 +51,7 @@ def _rate_in(config: Config, name: str, catalogue: Catalogue, rounds: int) -> fl
         arguments = {k: v for k, v in rate.items() if k != "name"}
         rate = catalogue.call("schedule", rate.get("name"), arguments, key, rounds=rounds)
     elif isinstance(rate, str):
-        rate = catalogue.own.get(rate, rate)
+        rate = catalogue.user_functions.get(rate, rate)
     if rate is None:
         return USUAL_RATE
     with blame(key, Exception):
@@ -69,10 +69,12 @@ def _takes_only_a_number(name: str, catalogue: Catalogue) -> bool:
     return name in players.RULES and rate.annotation in (float, float | None)
 
 
-def _first_value(own: Range, configured: Any) -> float:
-    if type(configured) in (int, float) and own.low <= configured <= own.high:
-        return rounded(own, configured) if own.integers else float(configured)
-    return unscaled(own, (scaled(own, own.low) + scaled(own, own.high)) / 2)
+def _first_value(interval: Range, configured: Any) -> float:
+    if type(configured) in (int, float) and interval.low <= configured <= interval.high:
+        return rounded(interval, configured) if interval.integers else float(configured)
+    return unscaled(
+        interval, (scaled(interval, interval.low) + scaled(interval, interval.high)) / 2
+    )
 
 
 def _entrant(
@@ -106,10 +108,12 @@ def _entrant(
         values |= {f"{RATE}.{name}": value for name, value in shape.items()}
     elif rules.schedule is not None:
         notes.append(f"{label} cannot take a schedule, so it played without one.")
-    ranges = {name: own for name, own in (default | dict(given)).items() if own is not None}
+    ranges = {
+        name: interval for name, interval in (default | dict(given)).items() if interval is not None
+    }
     if not ranges:
         notes.append(f"{label} has no number to tune, so it had one trial. See {key}.ranges.")
-    start = {name: _first_value(own, values.get(name)) for name, own in ranges.items()}
+    start = {name: _first_value(interval, values.get(name)) for name, interval in ranges.items()}
     return Entrant(label, tree, ranges, start, is_scheduled, notes, key)
 
 
@@ -126,7 +130,9 @@ def _without_own_rules(tree: dict[str, Any]) -> tuple[dict[str, Any], list[str]]
         for name in ("player", "within", "protagonist"):
             if layer.pop(name, None) not in (None, "unit"):
                 dropped.append(prefix + name)
-    return tree, dropped + ["train.in_turn"] * tree["train"].pop("in_turn")
+    if tree["train"].pop("in_turn"):
+        dropped.append("train.in_turn")
+    return tree, dropped
 
 
 def _rivals_config(
@@ -150,14 +156,14 @@ def _rivals_config(
 
 def entrants_of(config: Config, catalogue: Catalogue, rounds: int) -> list[Entrant]:
     """The config's own player, and then its rivals."""
-    rules, own = config.race or RaceConfig(), config.player.name
+    rules, player = config.race or RaceConfig(), config.player.name
     if not rules.against:
         raise BadInput("--against: name one or more rivals, as in --against adamw,muon.")
     if len(set(rules.against)) < len(rules.against):
         raise BadInput("--against: a rival is named twice. Name each once.")
     timed = config.train.model_copy(update={"quick_compile": False})  # or seconds would mislead
     config = config.model_copy(update={"race": None, "train": timed})
-    label = f"{own} (config)" if own in rules.against else own
+    label = f"{player} (config)" if player in rules.against else player
     found = [_entrant(label, "race", config, rules.ranges, rules, catalogue, rounds)]
     shared = {key: value for key, value in rules.ranges.items() if not _is_about_the_player(key)}
     for label in rules.against:

@@ -26,7 +26,7 @@ from deepgames.lab.store.reopening import require_changeable, require_same_data,
 from deepgames.lab.store.results import RACE
 from deepgames.lab.train.launch import new_folder
 from deepgames.lab.train.loop import OnProgress, stop_on_signal
-from deepgames.lab.train.placement import anyone, is_writer
+from deepgames.lab.train.placement import host_barrier, is_writer
 
 _BUDGETS = ("trials", "seeds")
 _CHANGEABLE = [key for key in RESUMABLE if key not in ("train.epochs", "train.rounds", "race")]
@@ -41,21 +41,21 @@ def _prepared(config: ConfigLike, overrides: Mapping[str, Any], track: Track) ->
     return prepare(config, overrides, track.catalogue, track.loaded)
 
 
-def _admitted(own: Experiment, track: Track) -> list[Entrant]:
-    if not len(own.source.splits["validation"]):
+def _admitted(base: Experiment, track: Track) -> list[Entrant]:
+    if not len(base.source.splits["validation"]):
         raise BadInput("data.validation: a race tunes on validation data, so set this above 0.")
-    if own.config.train.patience:
+    if base.config.train.patience:
         raise BadInput("train.patience: a race plays each schedule to its end, so set it to null.")
-    entrants = entrants_of(own.config, own.catalogue, own.rounds)
-    plan([own])
+    entrants = entrants_of(base.config, base.catalogue, base.rounds)
+    plan([base])
     for entrant in entrants:
-        track.admit(entrant, own.rounds)
+        track.admit(entrant, base.rounds)
     return entrants
 
 
 def _play(
     folder: Path,
-    own: Experiment,
+    base: Experiment,
     entrants: list[Entrant],
     track: Track,
     chosen: Mapping[str, list[Setting]],
@@ -67,10 +67,10 @@ def _play(
     record = {
         "format": FORMAT,
         "status": "interrupted",
-        "plugins": own.catalogue.hashes,
-        "data_sha256": own.source.fingerprint,
-        "warnings": own.catalogue.warnings,
-        "config": own.config.as_dict(),
+        "plugins": base.catalogue.hashes,
+        "data_sha256": base.source.fingerprint,
+        "warnings": base.catalogue.warnings,
+        "config": base.config.as_dict(),
         "trials": {outcome.entrant.label: outcome.settings for outcome in outcomes},
     }
 
@@ -78,8 +78,8 @@ def _play(
         if is_writer():
             write_json(folder / RACE, record)
 
-    anyone(False)  # no host may write until every host has read
-    stages = Stages(own, track, save)
+    host_barrier()  # no host may write until every host has read
+    stages = Stages(base, track, save)
     try:
         with stop_on_signal() as track.stop_asked, one_lapack_thread():
             stages.play(outcomes)
@@ -87,10 +87,10 @@ def _play(
         results = pd.DataFrame({"player": [entrant.label for entrant in entrants]})
         results.attrs = {"folder": str(folder), "status": "interrupted"}
         return results
-    results = scoring.results_table(outcomes, own.rounds)
+    results = scoring.results_table(outcomes, base.rounds)
     said = {
         "status": "finished",
-        "method": sentences.method(stages.rules, own.rounds),
+        "method": sentences.method(stages.rules, base.rounds),
         "findings": sentences.findings(results),
         "cautions": sentences.cautions(outcomes, results),
     }
@@ -98,7 +98,7 @@ def _play(
         write_table(folder / "race.csv", results)
         write_table(folder / "trials.csv", scoring.trials_table(outcomes))
         write_table(folder / "finals.csv", scoring.finals_table(outcomes))
-        write_table(folder / "curves.csv", scoring.curves_table(outcomes, own.rounds))
+        write_table(folder / "curves.csv", scoring.curves_table(outcomes, base.rounds))
     record.update(said)
     save()
     results.attrs = {"folder": str(folder), **said}
@@ -157,12 +157,12 @@ def race(
     changes |= {key: value for key, value in given.items() if value is not None}
     refuse_existing(out if is_writer() else None)
     with tempfile.TemporaryDirectory() as scratch:
-        own = _prepared(config, stage_data(data, changes, Path(scratch)), track)
-        entrants = _admitted(own, track)
+        base = _prepared(config, stage_data(data, changes, Path(scratch)), track)
+        entrants = _admitted(base, track)
         with new_folder(out, f"{name_of(config)}-race") as folder:
-            keep_data([own], Path(scratch), folder)
-            track.follow(own)
-            return _play(folder, own, entrants, track, {})
+            keep_data([base], Path(scratch), folder)
+            track.follow(base)
+            return _play(folder, base, entrants, track, {})
 
 
 def resume_race(
@@ -174,9 +174,9 @@ def resume_race(
 ) -> pd.DataFrame:
     require_changeable(overrides, [*_CHANGEABLE, *(f"race.{name}" for name in _BUDGETS)])
     track, config = Track(catalogue, on_progress), record["config"]
-    own = _prepared(config, with_kept_data(folder, config, overrides, catalogue), track)
+    base = _prepared(config, with_kept_data(folder, config, overrides, catalogue), track)
     for name in _BUDGETS:
-        if getattr(own.config.race or RaceConfig(), name) < (before := config["race"][name]):
+        if getattr(base.config.race or RaceConfig(), name) < (before := config["race"][name]):
             raise BadInput(f"race.{name}: the race began with {before}, which can only be raised.")
-    require_same_data(own, folder, dict(record))
-    return _play(folder, own, _admitted(own, track), track, record["trials"])
+    require_same_data(base, folder, dict(record))
+    return _play(folder, base, _admitted(base, track), track, record["trials"])

@@ -64,18 +64,18 @@ def _rounds_needed(outcome: Outcome, target: float) -> float:
     return rounds_to(target, {length: outcome.mean_loss(length) for length in outcome.finals})
 
 
-def _speed_ups(own: Outcome, rival: Outcome, rounds: int) -> dict[str, Any]:
+def _speed_ups(home: Outcome, rival: Outcome, rounds: int) -> dict[str, Any]:
     """The rival's rounds and seconds over our own, to the loss at which the rival ends."""
-    target = math.inf if rival is own else rival.mean_loss(rounds)
-    ours, theirs = (np.round(_rounds_needed(one, target)) for one in (own, rival))
+    target = math.inf if rival is home else rival.mean_loss(rounds)
+    ours, theirs = (np.round(_rounds_needed(one, target)) for one in (home, rival))
     return {
         "speed_up_by_rounds": theirs / ours,
-        "speed_up_by_seconds": theirs * seconds_a_round(rival) / (ours * seconds_a_round(own)),
-        "speed_up_may_be_more": ours == min(own.finals, default=None),
+        "speed_up_by_seconds": theirs * seconds_a_round(rival) / (ours * seconds_a_round(home)),
+        "speed_up_may_be_more": ours == min(home.finals, default=None),
     }
 
 
-def _row(outcome: Outcome, own: Outcome, rounds: int, target: float) -> dict[str, Any]:
+def _row(outcome: Outcome, home: Outcome, rounds: int, target: float) -> dict[str, Any]:
     finals, pace = outcome.finals.get(rounds, {}).values(), seconds_a_round(outcome)
     needed = _rounds_needed(outcome, target)
     row: dict[str, Any] = {
@@ -90,8 +90,8 @@ def _row(outcome: Outcome, own: Outcome, rounds: int, target: float) -> dict[str
     for figure in FIGURES:
         row |= _interval(figure, _by_seed(outcome, rounds, figure))
     for figure in FIGURES:
-        paired = _by_seed(outcome, rounds, figure) - _by_seed(own, rounds, figure)
-        row |= _interval(f"{figure}_difference", paired * (np.nan if outcome is own else 1))
+        paired = _by_seed(outcome, rounds, figure) - _by_seed(home, rounds, figure)
+        row |= _interval(f"{figure}_difference", paired * (np.nan if outcome is home else 1))
     return row | {
         "rounds": rounds,
         "seconds": pace * rounds,
@@ -99,7 +99,7 @@ def _row(outcome: Outcome, own: Outcome, rounds: int, target: float) -> dict[str
         "rounds_to_target": np.round(needed),
         "seconds_to_target": pace * np.round(needed),
         "may_need_fewer": bool(outcome.finals) and needed == min(outcome.finals),
-        **_speed_ups(own, outcome, rounds),
+        **_speed_ups(home, outcome, rounds),
     }
 
 

@@ -16,18 +16,18 @@ FINE = 0.05  # a gap between trials that is below this share of the range is not
 OPENING = 3  # trials before Optuna has enough to go by
 
 
-def scaled(own: Range, value: float) -> float:
-    return math.log(value) if own.low > 0 else value
+def scaled(interval: Range, value: float) -> float:
+    return math.log(value) if interval.low > 0 else value
 
 
-def unscaled(own: Range, place: float) -> float:
-    return rounded(own, math.exp(place) if own.low > 0 else place)
+def unscaled(interval: Range, place: float) -> float:
+    return rounded(interval, math.exp(place) if interval.low > 0 else place)
 
 
-def rounded(own: Range, value: float) -> float:
-    if not own.integers:
+def rounded(interval: Range, value: float) -> float:
+    if not interval.integers:
         return float(f"{value:.6g}")
-    return max(round(value), 1) if own.low > 0 else round(value)
+    return max(round(value), 1) if interval.low > 0 else round(value)
 
 
 def best_of(losses: Sequence[float]) -> int | None:
@@ -39,11 +39,12 @@ def best_of(losses: Sequence[float]) -> int | None:
 def open_sides(settings: Sequence[Setting], best: Setting, key: str) -> list[int]:
     """1 if no trial had a higher value than the best one, and -1 if none had a lower."""
     values = [setting[key] for setting in settings]
-    return [1] * (best[key] >= max(values)) + [-1] * (best[key] <= min(values))
+    is_open = {1: best[key] >= max(values), -1: best[key] <= min(values)}
+    return [side for side in is_open if is_open[side]]
 
 
 @dataclasses.dataclass(frozen=True)
-class Search:
+class Tuner:
     """The first of `ranges` is the main one, whose best value is bracketed before all else."""
 
     ranges: Mapping[str, Range]
@@ -62,8 +63,8 @@ class Search:
 
     def _ends(self, settings: Sequence[Setting], key: str) -> tuple[float, float]:
         """A trial beyond a range has widened it."""
-        own = self.ranges[key]
-        values = [own.low, own.high, *(setting[key] for setting in settings)]
+        interval = self.ranges[key]
+        values = [interval.low, interval.high, *(setting[key] for setting in settings)]
         return min(values), max(values)
 
     def _outwards(self, settings: Sequence[Setting], losses: Sequence[float]) -> Iterator[Setting]:
@@ -71,36 +72,39 @@ class Search:
         main, at = next(iter(self.ranges)), best_of(losses)
         is_lost = at is None and len(losses) > 0  # all diverged, so try a lower rate
         best = min(settings, key=lambda one: one[main]) if is_lost else settings[at or 0]
-        for key, own in self.ranges.items():
-            span, ends = scaled(own, own.high) - scaled(own, own.low), self._ends(settings, key)
+        for key, interval in self.ranges.items():
+            span, ends = (
+                scaled(interval, interval.high) - scaled(interval, interval.low),
+                self._ends(settings, key),
+            )
             for side in [-1] if is_lost else open_sides(settings, best, key):
                 end = ends[side > 0]
-                is_near = abs(scaled(own, end) - scaled(own, best[key])) <= NEAR * span
-                if is_near and own.widen:
-                    yield best | {key: unscaled(own, scaled(own, end) + side * span / 2)}
+                is_near = abs(scaled(interval, end) - scaled(interval, best[key])) <= NEAR * span
+                if is_near and interval.widen:
+                    yield best | {key: unscaled(interval, scaled(interval, end) + side * span / 2)}
                 if key == main:
-                    yield best | {key: rounded(own, end)}
+                    yield best | {key: rounded(interval, end)}
 
     def _gap(self, settings: Sequence[Setting], losses: Sequence[float]) -> dict[str, Any]:
         """With one number to tune, the middle of the wider gap beside the best, until that is fine.
 
         A few trials spread over the whole range would leave the best value a factor of 2 out.
         """
-        (key, own), *others = self.ranges.items()
-        if others or own.integers or (at := best_of(losses)) is None:
+        (key, interval), *others = self.ranges.items()
+        if others or interval.integers or (at := best_of(losses)) is None:
             return {}
-        places = sorted({scaled(own, setting[key]) for setting in settings})
-        best = scaled(own, settings[at][key])
+        places = sorted({scaled(interval, setting[key]) for setting in settings})
+        best = scaled(interval, settings[at][key])
         gaps = [pair for pair in itertools.pairwise(places) if best in pair]
         low, high = max(gaps, key=lambda pair: pair[1] - pair[0], default=(best, best))
-        if high - low < FINE * (scaled(own, own.high) - scaled(own, own.low)):
+        if high - low < FINE * (scaled(interval, interval.high) - scaled(interval, interval.low)):
             return {}
-        return {key: [unscaled(own, low + share * (high - low)) for share in (0.4, 0.6)]}
+        return {key: [unscaled(interval, low + share * (high - low)) for share in (0.4, 0.6)]}
 
     def _sampled(self, settings: Sequence[Setting], losses: Sequence[float]) -> Setting:
         import optuna  # slow to import
 
-        def space(key: str, low: float, high: float) -> Any:
+        def space(key: str, low: float, high: float) -> optuna.distributions.BaseDistribution:
             if self.ranges[key].integers:
                 return optuna.distributions.IntDistribution(int(low), int(high), log=low > 0)
             return optuna.distributions.FloatDistribution(low, high, log=self.ranges[key].low > 0)

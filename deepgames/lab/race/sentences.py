@@ -7,11 +7,7 @@ import pandas as pd
 from deepgames.lab.config.race_keys import RaceConfig
 from deepgames.lab.race.scoring import edges
 from deepgames.lab.race.stages import Outcome
-from deepgames.lab.store.formatting import Row, with_interval
-
-
-def _count(number: int, thing: str) -> str:
-    return f"{number:,} {thing}{'s' * (number != 1)}"
+from deepgames.lab.store.formatting import Row, counted, with_interval
 
 
 def method(rules: RaceConfig, rounds: int) -> str:
@@ -22,15 +18,15 @@ def method(rules: RaceConfig, rounds: int) -> str:
             f"the last {rules.schedule.decay:.0%}, in place of any schedule in the config."
         )
     return (
-        f"Each player had {_count(rules.trials, 'trial')} of {_count(rounds, 'round')}. The one "
-        f"with the lowest validation loss was run again on {_count(rules.seeds, 'fresh seed')}. "
+        f"Each player had {counted(rules.trials, 'trial')} of {counted(rounds, 'round')}. The one "
+        f"with the lowest validation loss was run again on {counted(rules.seeds, 'fresh seed')}. "
         f"{schedule} Figures are means over those seeds, with 95% intervals. A difference is from "
         f"the first row, seed by seed. Seconds are of training alone, with regret tracked."
     )
 
 
-def _comparison(own: Row, rival: Row) -> str:
-    names = f"{own['player']} and {rival['player']}"
+def _comparison(home: Row, rival: Row) -> str:
+    names = f"{home['player']} and {rival['player']}"
     mean, spread = rival["validation_loss_difference"], rival["validation_loss_difference_ci"]
     if pd.isna(mean):
         return f"{names} cannot be compared, as there is no result for every seed."
@@ -41,7 +37,7 @@ def _comparison(own: Row, rival: Row) -> str:
             f"No difference can be seen between {names}: their validation losses differ by "
             f"{with_interval(abs(mean), spread)}."
         )
-    lower, higher = (own, rival) if mean > 0 else (rival, own)
+    lower, higher = (home, rival) if mean > 0 else (rival, home)
     on_test, doubt = rival["test_loss_difference"], rival["test_loss_difference_ci"]
     is_unconfirmed = not pd.isna(doubt) and not (abs(on_test) > doubt and on_test * mean > 0)
     caveat = " The test loss does not confirm that." if is_unconfirmed else ""
@@ -55,7 +51,9 @@ def _pace(row: Row, first: Row) -> str:
     name, rounds = row["player"], row["rounds_to_target"]
     if pd.isna(rounds):
         return f"{name} does not reach it."
-    text = f"{name} reaches it in {rounds:,.0f} rounds{' or fewer' * row['may_need_fewer']}"
+    text = f"{name} reaches it in {rounds:,.0f} rounds"
+    if row["may_need_fewer"]:
+        text += " or fewer"
     by_rounds, by_seconds = (first[k] / row[k] for k in ("rounds_to_target", "seconds_to_target"))
     return (
         f"{text}, which is {by_rounds:.2f} times {first['player']}'s speed by rounds, and "
@@ -63,27 +61,27 @@ def _pace(row: Row, first: Row) -> str:
     )
 
 
-def _speed_up(own: Row, rival: Row) -> str:
+def _speed_up(home: Row, rival: Row) -> str:
     goal = f"the validation loss at which {rival['player']} ends"
     if pd.isna(rival["speed_up_by_rounds"]):
-        return f"{own['player']} does not reach {goal}."
+        return f"{home['player']} does not reach {goal}."
     return (
-        f"To {goal}, {own['player']} is {'at least ' * rival['speed_up_may_be_more']}"
+        f"To {goal}, {home['player']} is {'at least ' if rival['speed_up_may_be_more'] else ''}"
         f"{rival['speed_up_by_rounds']:.2f} times as fast by rounds, and "
         f"{rival['speed_up_by_seconds']:.2f} times by seconds."
     )
 
 
 def findings(results: pd.DataFrame) -> list[str]:
-    own, first, *others = results.to_dict("records")
-    said = [_comparison(own, rival) for rival in (first, *others)]
+    home, first, *others = results.to_dict("records")
+    said = [_comparison(home, rival) for rival in (first, *others)]
     if pd.isna(first["target"]):
         said.append(f"There is no target, as {first['player']} has no result for every seed.")
     else:
         target = f"The target is the validation loss at which {first['player']} ends, "
-        paces = [_pace(row, first) for row in (own, *others)]
+        paces = [_pace(row, first) for row in (home, *others)]
         said.append(" ".join([f"{target}{first['target']:.4g}.", *paces]))
-    said += [_speed_up(own, rival) for rival in others if not pd.isna(rival["validation_loss"])]
+    said += [_speed_up(home, rival) for rival in others if not pd.isna(rival["validation_loss"])]
     if any("by rounds" in text for text in said):
         said.append("Speeds are estimates, with no interval.")
     return said

@@ -14,7 +14,7 @@ import numpy as np
 from deepgames.lab.build.experiment import Experiment
 from deepgames.lab.config.race_keys import RaceConfig
 from deepgames.lab.race.entrants import Entrant
-from deepgames.lab.race.search import Search, Setting, best_of
+from deepgames.lab.race.search import Setting, Tuner, best_of
 from deepgames.lab.race.track import Heat, Track
 
 Summary = dict[str, Any]
@@ -63,10 +63,10 @@ class Stages:
     `on_chosen` is called when trials have been chosen, before they are played.
     """
 
-    def __init__(self, own: Experiment, track: Track, on_chosen: Callable[[], None]) -> None:
-        config, rounds = own.config, own.rounds
+    def __init__(self, base: Experiment, track: Track, on_chosen: Callable[[], None]) -> None:
+        config, rounds = base.config, base.rounds
         # Each point of a curve is a pass over the validation data, so a short run has few.
-        passes = rounds * own.source.batch_size / len(own.source.evaluated["validation"])
+        passes = rounds * base.source.batch_size / len(base.source.evaluated["validation"])
         self.log_every = math.ceil(rounds / int(np.clip(passes / 2, 4, 20)))
         self.rules = config.race or RaceConfig()
         self.seed, self.rounds, self.track, self.on_chosen = config.seed, rounds, track, on_chosen
@@ -94,7 +94,7 @@ class Stages:
     def _tune(self, outcome: Outcome) -> None:
         entrant, settings, budget = outcome.entrant, outcome.settings, self._budget(outcome)
         is_allowed = functools.partial(self.track.allows, entrant, rounds=self.rounds)
-        search = Search(entrant.ranges, entrant.start, self.seed, is_allowed)
+        search = Tuner(entrant.ranges, entrant.start, self.seed, is_allowed)
         width = self.width if budget > 1 else 1
         for first in range(0, budget, width):
             wave = range(first, min(first + width, budget))
@@ -110,7 +110,8 @@ class Stages:
     def _rerun(self, outcomes: list[Outcome], rounds: int) -> None:
         """Players take turns, so that all meet the same load. The first seed is played alone."""
         alone = 1 if rounds == self.rounds else 0
-        waves = [(self.seeds[:1], 1)] * alone + [
+        waves = [(self.seeds[:1], 1)] if alone else []
+        waves += [
             (self.seeds[at : at + self.width], self.width)
             for at in range(alone, len(self.seeds), self.width)
         ]

@@ -5,6 +5,7 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
+from deepgames.game.state import GameState
 from deepgames.lab.build.experiment import Experiment, prepare
 from deepgames.lab.config.bad_input import BadInput, blame
 from deepgames.lab.config.catalogue import ALL_ROUNDS, Catalogue
@@ -18,7 +19,7 @@ from deepgames.lab.train.feeding import feed_for
 from deepgames.lab.train.grouping import Family, fitted
 from deepgames.lab.train.launch import recover
 from deepgames.lab.train.loop import OnProgress, train
-from deepgames.lab.train.placement import anyone
+from deepgames.lab.train.placement import host_barrier, on_any_host
 
 _NOT_COMPILED = {("seed",), ("train", "rounds"), ("train", "log_every")}
 _FILES = [("data", "path"), ("train", "start_from")]
@@ -40,20 +41,17 @@ class Heat(NamedTuple):
 
 class Track:
     def __init__(self, catalogue: Catalogue, on_progress: OnProgress | None) -> None:
-        self.catalogue, self.on_progress, self.stop_asked = (
-            catalogue,
-            on_progress,
-            threading.Event(),
-        )
+        self.catalogue, self.on_progress = catalogue, on_progress
+        self.stop_asked = threading.Event()
         self._changes: Mapping[str, Any] = {}  # overrides for every run
         self.played, self.expected = 0, 0  # rounds, for the progress bar
         self.loaded, self._traced = dict[str, Any](), dict[str, list[Key]]()
         self._engines: dict[tuple[str, int], Engine] = {}
         self._last: Engine | None = None
 
-    def follow(self, own: Experiment) -> None:
-        """From here on, runs read the files that `own` does, which may be in the race's folder."""
-        keys = flatten(own.config.as_dict())
+    def follow(self, base: Experiment) -> None:
+        """From here on, runs read the files that `base` does: maybe the folder's own copies."""
+        keys = flatten(base.config.as_dict())
         self._changes = {".".join(key): keys[key] for key in _FILES if key in keys}
 
     def experiment(self, entrant: Entrant, overrides: Mapping[str, Any]) -> Experiment:
@@ -69,7 +67,10 @@ class Track:
     def _plan_ends(self, entrant: Entrant, rounds: int) -> list[Key]:
         low, high = (
             entrant.overrides(
-                {key: rounded(own, getattr(own, end)) for key, own in entrant.ranges.items()},
+                {
+                    key: rounded(interval, getattr(interval, end))
+                    for key, interval in entrant.ranges.items()
+                },
                 rounds,
             )
             for end in ("low", "high")
@@ -130,14 +131,14 @@ class Track:
     def play(self, entrant: Entrant, heats: Sequence[Heat], width: int) -> list[dict[str, Any]]:
         """The summaries of runs of one length, of which `width` are played at once under `vmap`."""
         summaries = {heat.folder: _if_ended(heat.folder) for heat in heats}
-        anyone(False)  # no host may write until every host has read
+        host_barrier()  # no host may write until every host has read
         alike: dict[str, dict[Path, Experiment]] = {}
         for heat in heats:
             if summaries[heat.folder]:
                 self.played += heat.rounds
                 continue
-            own = {"seed": heat.seed, "train.log_every": heat.log_every}
-            one = self.experiment(entrant, entrant.overrides(heat.setting, heat.rounds) | own)
+            changes = {"seed": heat.seed, "train.log_every": heat.log_every}
+            one = self.experiment(entrant, entrant.overrides(heat.setting, heat.rounds) | changes)
             alike.setdefault(self._structure(entrant, one), {})[heat.folder] = one
         for waiting in alike.values():
             engine = self._engine(entrant, list(waiting.values()), width)
@@ -151,7 +152,7 @@ class Track:
         for member in members:
             member.shapes = engine.experiment.shapes  # they are alike, and tracing is slow
         recorders = list(map(recover, members, group))
-        if any(anyone(self.stop_asked.is_set())):
+        if any(on_any_host(self.stop_asked.is_set())):
             raise Interrupted
         for recorder in recorders:
             recorder.begin()
@@ -170,7 +171,7 @@ class Track:
         return {recorder.folder: recorder.summary for recorder in recorders}
 
 
-def _start(experiment: Experiment) -> Any:
+def _start(experiment: Experiment) -> GameState:
     """Building the state's shapes builds the player, which checks its arguments."""
     with blame("player", Exception):
         return experiment.shapes

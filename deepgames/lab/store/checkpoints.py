@@ -133,7 +133,10 @@ class Checkpoint:
             for name in self.arrays
             if name.startswith(("params:", "collections:"))
         }
-        return {n: self.arrays.get(EVALUATED + own, self.arrays[own]) for n, own in names.items()}
+        return {
+            n: self.arrays.get(EVALUATED + stored, self.arrays[stored])
+            for n, stored in names.items()
+        }
 
 
 @contextlib.contextmanager
@@ -162,14 +165,14 @@ def _manager(checkpoints: Path, together: bool) -> ocp.CheckpointManager:
 
 def _shapes_in(state: Path) -> dict[str, tuple[int, ...]]:
     about = ocp.StandardCheckpointHandler().metadata(state).tree
-    return {name: tuple(own.shape) for name, own in about.items()}
+    return {name: tuple(array.shape) for name, array in about.items()}
 
 
 def _read(state: Path, shardings: dict[str, jax.sharding.Sharding | None]) -> dict[str, Any]:
     """The arrays that are named, in NumPy where they have no sharding. No other host takes part."""
     how = {
-        name: ocp.ArrayRestoreArgs(sharding=own) if own else ocp.RestoreArgs(np.ndarray)
-        for name, own in shardings.items()
+        name: ocp.ArrayRestoreArgs(sharding=sharding) if sharding else ocp.RestoreArgs(np.ndarray)
+        for name, sharding in shardings.items()
     }
     args = ocp.args.PyTreeRestore(dict.fromkeys(how, 0), restore_args=how, partial_restore=True)
     return ocp.PyTreeCheckpointHandler().restore(state, args=args)

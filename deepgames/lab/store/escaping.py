@@ -1,7 +1,6 @@
 """Keeping users' text inert in a spreadsheet and in a terminal."""
 
 import re
-from typing import Any
 
 import pandas as pd
 
@@ -11,7 +10,7 @@ _NUMBER = re.compile(r"[-+](\d+\.?\d*|\.\d+)([eE][-+]?\d+)?")
 _CONTROL = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069\ud800-\udfff]")
 
 
-def _as_text(cell: Any) -> Any:
+def _as_text(cell: object) -> object:
     is_formula = isinstance(cell, str) and _FORMULA.match(cell) and not _NUMBER.fullmatch(cell)
     return f"'{cell}" if is_formula else cell
 

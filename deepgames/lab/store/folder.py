@@ -121,7 +121,7 @@ def plain(value: Any) -> Any:
     return None if isinstance(value, float) and not math.isfinite(value) else value
 
 
-def write_json(path: Path, content: Any) -> None:
+def write_json(path: Path, content: object) -> None:
     write_whole(path, json.dumps(plain(content), indent=2) + "\n")
 
 

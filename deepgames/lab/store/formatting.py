@@ -45,6 +45,10 @@ def bracket(lower: float | None, upper: float | None, before: str = "") -> str:
     return f"{before} {at_least(lower)} to {at_most(upper)}".lstrip()
 
 
+def counted(count: int, thing: str) -> str:
+    return f"1 {thing}" if count == 1 else f"{count:,} {thing}s"
+
+
 def percent(value: float | None, digits: int = 1) -> str:
     return "unknown" if pd.isna(value) else f"{value:.{digits}%}"
 
@@ -100,12 +104,12 @@ def race_tables(results: pd.DataFrame) -> list[Table]:
     def setting(row: Row) -> str:
         chosen = {} if pd.isna(row["setting"]) else json.loads(row["setting"])
         text = ", ".join(f"{k.removeprefix('player.')}={number(v)}" for k, v in chosen.items())
-        return (text or "-") + " (edge)" * row["at_edge"]
+        return (text or "-") + (" (edge)" if row["at_edge"] else "")
 
     def speeds(row: Row) -> list[str]:
         if pd.isna(row["rounds_to_target"]):
             return ["-" if pd.isna(row["seconds"]) else number(row["seconds"]), "-", "-"]
-        most = "≤ " * row["may_need_fewer"]
+        most = "≤ " if row["may_need_fewer"] else ""
         needed = [f"{row['rounds_to_target']:,.0f}", number(row["seconds_to_target"])]
         return [number(row["seconds"]), *(most + text for text in needed)]
 

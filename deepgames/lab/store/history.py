@@ -144,8 +144,8 @@ def record_weights(folder: Path, rounds: int, layers: Roster, params: Params) ->
         return  # a run of format 1 that was resumed, and played no further round
     kept = choose_weights(layers, params, _read_snapshot(*paths.popitem()).by_layer())
     arrays: dict[str, Any] = {"round": rounds, "layers": list(kept)}
-    for index, own in enumerate(kept.values()):
-        arrays |= {f"{key}_{index}": value for key, value in own._asdict().items()}
+    for index, weights in enumerate(kept.values()):
+        arrays |= {f"{key}_{index}": value for key, value in weights._asdict().items()}
     _save(folder / HISTORY / WEIGHTS, arrays)
 
 

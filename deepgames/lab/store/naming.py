@@ -40,7 +40,11 @@ def stored_weight_names(state: GameState) -> dict[str, str]:
     """For each of the model's arrays, by the name that plain Flax gives it, its stored name."""
     plain = weight_names(state.params, state.collections)
     stored = names_of({"params": state.params}) + names_of({"collections": state.collections})
-    return {name: own for name, own in zip(plain, stored, strict=True) if name and own}
+    return {
+        name: stored_name
+        for name, stored_name in zip(plain, stored, strict=True)
+        if name and stored_name
+    }
 
 
 def _pack(arrays: dict[str, np.ndarray]) -> None:
@@ -95,7 +99,7 @@ def from_format_2(stored: Mapping[str, np.ndarray], like: PyTree) -> dict[str, n
     names = names_of(like)
 
     def holds_stacks(node: object) -> bool:
-        return isinstance(node, dict) and any(isinstance(own, Stacked) for own in node.values())
+        return isinstance(node, dict) and any(isinstance(child, Stacked) for child in node.values())
 
     def by_layer(node: PyTree) -> PyTree:
         if not holds_stacks(node):
@@ -111,8 +115,8 @@ def from_format_2(stored: Mapping[str, np.ndarray], like: PyTree) -> dict[str, n
         if name is not None:
             parts[marks.flat[0]].append(name)
     arrays, found = dict(stored), {}
-    for number, own in parts.items():
-        if all(name in arrays for name in own):
-            each = [arrays.pop(name) for name in own]
+    for number, old_names in parts.items():
+        if all(name in arrays for name in old_names):
+            each = [arrays.pop(name) for name in old_names]
             found[str(names[number])] = np.stack(each) if len(each) > 1 else each[0]
     return arrays | found

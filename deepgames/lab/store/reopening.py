@@ -109,7 +109,7 @@ def require_unedited(
             f"start a new run. (A schedule over `rounds` cannot be extended.)"
         )
     if catalogue.first_format == 1:
-        catalogue.excuse(
+        catalogue.warn_old_format(
             "It kept no hash of preprocessing.json and no record of the precision of its matrix "
             "products, so neither can be verified for the rounds that it played then."
         )

@@ -24,10 +24,10 @@ def result_row(
     figures = {
         k: v for k, v in summary.items() if not isinstance(v, dict | list) and k not in swept
     }
-    own = {key: np.nan if value is None else value for key, value in figures.items()}
+    known = {key: np.nan if value is None else value for key, value in figures.items()}
     return {key: cell(value) for key, value in swept.items()} | {
         "seed": seed,
-        **own,
+        **known,
         "member": member,
     }
 
@@ -64,7 +64,7 @@ def _players(results: pd.DataFrame) -> pd.Series:
     def name(player: Any) -> str:
         with contextlib.suppress(ValueError, TypeError, KeyError, AttributeError):
             choice = json.loads(player)
-            return f"{'plain ' * bool(choice.get('whole'))}{choice['name']}"
+            return f"plain {choice['name']}" if choice.get("whole") else str(choice["name"])
         return str(player)
 
     return results["player"].map(name) if "player" in results else pd.Series("", results.index)

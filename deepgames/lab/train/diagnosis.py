@@ -29,7 +29,8 @@ def known_movements(
 
 def _stood_still(names: list[str]) -> str:
     listed = ", ".join(names[:MOST_NAMES])
-    listed += f" and {len(names) - MOST_NAMES} more" * (len(names) > MOST_NAMES)
+    if len(names) > MOST_NAMES:
+        listed += f" and {len(names) - MOST_NAMES} more"
     noun, whose, whom = ("Layers", "their", "them") if len(names) > 1 else ("Layer", "its", "it")
     return (
         f"{noun} {listed} did not move, though others did: {whose} weights ended as they "
@@ -58,10 +59,10 @@ def movement_warnings(
         return []
     layers = experiment.game.roster(experiment.shapes)
     found = suspects(layers, {name: moved[name] for name in experiment.players}, rounds)
-    still = [own.layer for own in found if not own.factor]
+    still = [suspect.layer for suspect in found if not suspect.factor]
     if experiment.origin is not None:  # freezing layers is the usual way to fine-tune
         still = [name for name in still if experiment.players[name] != "still"]
     said = [_stood_still(still)] if still else []
     if experiment.origin is None:  # a fresh layer is meant to move further than trained ones
-        said += [_out_of_step(own) for own in found if own.factor]
+        said += [_out_of_step(suspect) for suspect in found if suspect.factor]
     return said

@@ -30,6 +30,7 @@ MOST_EVALUATED = 250  # examples at once
 EVALUATION_BYTES = 32_000_000  # of one activation, in a batch that is larger than training's
 # It hears of each chunk's losses and whether all is finite, and gives the most rounds for the next.
 OnChunk = Callable[[np.ndarray, np.ndarray], int]
+Traced = Callable[..., PyTree]  # of a game, and then of arrays
 
 
 def _one_ahead(sent: Iterable[PyTree]) -> Iterator[PyTree]:
@@ -46,7 +47,9 @@ def _widest(program: core.Jaxpr, examples: int) -> int:
     found = [0]
     for eqn in program.eqns:
         arrays = [var.aval for var in eqn.outvars if isinstance(var.aval, jax.core.ShapedArray)]
-        found += [size_in_bytes(own) // examples for own in arrays if own.size % examples == 0]
+        found += [
+            size_in_bytes(array) // examples for array in arrays if array.size % examples == 0
+        ]
         found += [_widest(inner, examples) for inner in core.jaxprs_in_params(eqn.params)]
     return max(found)
 
@@ -59,7 +62,7 @@ def evaluation_size(experiment: Experiment, budget: int = EVALUATION_BYTES) -> i
     if part >= most:
         return most
     x = jax.tree.map(
-        lambda own: jax.ShapeDtypeStruct((prime, *own.shape[1:]), own.dtype),
+        lambda leaf: jax.ShapeDtypeStruct((prime, *leaf.shape[1:]), leaf.dtype),
         experiment.sample(1)[0],
     )
     forward = jax.make_jaxpr(experiment.setup.evaluate)(experiment.shapes.variables, x)
@@ -70,8 +73,8 @@ def _member_of(tree: PyTree, index: int) -> PyTree:
     return jax.tree.map(lambda values: values[index], tree)
 
 
-def _with_member(state: GameState, index: int, own: GameState) -> GameState:
-    return jax.tree.map(lambda values, value: values.at[index].set(value), state, own)
+def _with_member(state: GameState, index: int, member: GameState) -> GameState:
+    return jax.tree.map(lambda values, value: values.at[index].set(value), state, member)
 
 
 class Evaluation(NamedTuple):
@@ -122,37 +125,39 @@ class Engine:
             for key in self.traced
         }
 
-    def stack(self, trees: Sequence[Any]) -> Any:
+    def stack(self, trees: Sequence[PyTree]) -> PyTree:
         return jax.tree.map(lambda *each: np.stack(each), *trees) if self.is_group else trees[0]
 
-    def member(self, tree: Any, index: int) -> Any:
+    def member(self, tree: PyTree, index: int) -> PyTree:
         return _member_of(tree, index) if self.is_group else tree
 
-    def _call(self, function: Any, own: Any, *shared: Any, **options: Any) -> Any:
-        """Call `function(game, *own, *shared)`. Compiled ahead, it cannot recompile unnoticed."""
-        program = self._program(function, own, *shared, **options)
-        return program(self._numbers, own[0], own[1:], shared)
+    def _call(
+        self, function: Traced, per_member: PyTree, *shared: PyTree, **options: Any
+    ) -> PyTree:
+        """Call `function(game, *per_member, *shared)`, which cannot recompile unnoticed."""
+        program = self._program(function, per_member, *shared, **options)
+        return program(self._numbers, per_member[0], per_member[1:], shared)
 
     def _program(
         self,
-        function: Any,
-        own: Any,
-        *shared: Any,
-        out: Any = None,
+        function: Traced,
+        per_member: PyTree,
+        *shared: PyTree,
+        out: PyTree = None,
         brief: bool = False,
         donate: bool = False,
     ) -> Any:
         """What is `brief` runs once, or seldom, and would take longer to optimise than to run.
 
-        To `donate` is to give up the memory of `own[0]` to the results.
+        To `donate` is to give up the memory of `per_member[0]` to the results.
         """
 
-        def one(numbers: dict[Key, Array], head: Any, rest: Any, shared: Any) -> Any:
+        def one(numbers: dict[Key, Array], head: PyTree, rest: PyTree, shared: PyTree) -> PyTree:
             first = self.experiment
             game = first.build(with_numbers(first.config, numbers))[1] if numbers else first.game
             return function(game, head, *rest, *shared)
 
-        name, arguments = function.__name__, (self._numbers, own[0], own[1:], shared)
+        name, arguments = function.__name__, (self._numbers, per_member[0], per_member[1:], shared)
         if name not in self._compiled:
             began = time.perf_counter()
             batched = jax.vmap(one, (0, 0, 0, None)) if self.is_group else one
@@ -167,8 +172,8 @@ class Engine:
 
     def device_bytes(self) -> int:
         """The most that one device holds at once, as XLA plans it. Nothing is allocated."""
-        group, everywhere = (len(self.members),) * self.is_group, self.placement.along()
-
+        group = (len(self.members),) if self.is_group else ()
+        everywhere = self.placement.along()
         state = self.placement.placed(self.experiment.shapes, self._state_sharding, group)
         arrays, scored = self.feed.stand_in(), self.feed.stand_in(self.evaluation_batch)
         table = np.zeros((*group, self.feed.table_rounds, self.source.batch_size), np.int32)
@@ -186,8 +191,8 @@ class Engine:
         if playing is None:  # a backend need not say
             return size_in_bytes((state, state, arrays))
         busiest = max(
-            own.temp_size_in_bytes + own.output_size_in_bytes - own.alias_size_in_bytes
-            for own in (playing, scoring)
+            plan.temp_size_in_bytes + plan.output_size_in_bytes - plan.alias_size_in_bytes
+            for plan in (playing, scoring)
         )
         return playing.argument_size_in_bytes + busiest
 
@@ -199,20 +204,26 @@ class Engine:
         """A member's state, spread over the devices as a single run's would be."""
         return self._pick(state, index) if self.is_group else state
 
-    def put(self, state: GameState, index: int, own: GameState) -> GameState:
-        """`state`, which is donated, with `own` as a member's."""
-        return self._put(state, index, own) if self.is_group else own
+    def put(self, state: GameState, index: int, member: GameState) -> GameState:
+        """`state`, which is donated, with `member` in the place `index`."""
+        return self._put(state, index, member) if self.is_group else member
 
     def _chunk(
-        self, game: Game, state: GameState, table: Array, arrays: Any, rounds: Array
+        self, game: Game, state: GameState, table: Array, arrays: PyTree, rounds: Array
     ) -> tuple[GameState, Array, Array]:
         (state, _), losses = self.scan_rounds(game, (state, None), arrays, table, rounds)
         finite = [jnp.isfinite(values).all() for values in [losses, *jax.tree.leaves(state.params)]]
         return state, losses, jnp.stack(finite).all()
 
     def scan_rounds(
-        self, game: Game, start: Any, arrays: Any, table: Array, rounds: Array, watch: Any = None
-    ) -> Any:
+        self,
+        game: Game,
+        start: PyTree,
+        arrays: PyTree,
+        table: Array,
+        rounds: Array,
+        watch: Callable[[PyTree, GameState, Array], PyTree] | None = None,
+    ) -> PyTree:
         """Scan (state, notes) over the table's first `rounds` rows. Returns those and the losses.
 
         `watch(notes, state, rows)` sees each round first, in a loop of its own, so that the step
@@ -220,10 +231,10 @@ class Engine:
         """
         source = self.source
 
-        def scan_round(carry: Any, row: tuple[Array, Array]) -> tuple[Any, Array]:
+        def scan_round(carry: PyTree, row: tuple[Array, Array]) -> tuple[PyTree, Array]:
             (state, notes), (index, rows) = carry, row
 
-            def play(_: Any, carry: tuple[GameState, Array]) -> tuple[GameState, Array]:
+            def play(_: PyTree, carry: tuple[GameState, Array]) -> tuple[GameState, Array]:
                 batch = source.batch(arrays, rows, carry[0].rounds)
                 batch = self.placement.of_batch(batch, is_streamed=source.resident is None)
                 after, metrics = game.step(carry[0], batch, source.mask(rows))
@@ -259,9 +270,9 @@ class Engine:
             nonlocal state, first
             while first < stop and most:
                 arrays, tables, rounds = self.feed.piece(first, min(first + most, stop))
-                own = [state, self.stack(tables)]
+                per_member = [state, self.stack(tables)]
                 state, losses, finite = self._call(
-                    self._chunk, own, arrays, rounds, out=out, donate=True
+                    self._chunk, per_member, arrays, rounds, out=out, donate=True
                 )
                 first += int(rounds)
                 yield losses, finite, rounds
@@ -275,8 +286,8 @@ class Engine:
         return state, np.concatenate(losses, axis=-1), np.all(flags, axis=0)
 
     def _score(
-        self, game: Game, variables: Variables, played: Array, arrays: Any, rows: Array
-    ) -> Any:
+        self, game: Game, variables: Variables, played: Array, arrays: PyTree, rows: Array
+    ) -> PyTree:
         x, y = self.placement.of_batch(self.source.batch(arrays, rows, played - 1))
         setup = self.experiment.setup
         collections = {name: tree for name, tree in variables.items() if name != "params"}
@@ -297,8 +308,10 @@ class Engine:
             return self.stack([Evaluation(unknown, {})] * len(self.members))
         # The last batch is filled with repeats, which the means leave out.
         batches = np.resize(rows, (-(-len(rows) // self.evaluation_batch), self.evaluation_batch))
-        own = [state.variables, state.rounds]
-        scores = (self._call(self._score, own, *batch) for batch in self.feed.batches(batches))
+        per_member = [state.variables, state.rounds]
+        scores = (
+            self._call(self._score, per_member, *batch) for batch in self.feed.batches(batches)
+        )
         figures, most_awake = [], dict[str, np.ndarray]()
         for found, shares in _one_ahead(scores):
             figures.append(found)

@@ -5,10 +5,11 @@ import functools
 import math
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
-from typing import Any, NamedTuple, TypeVar
+from typing import NamedTuple, TypeVar
 
 import jax
 import numpy as np
+from jaxtyping import PyTree
 
 from deepgames.lab.build.experiment import Experiment
 from deepgames.lab.data.source import PADDING
@@ -26,7 +27,7 @@ Read = TypeVar("Read")
 class Piece(NamedTuple):
     """Rounds for one call of the compiled scan."""
 
-    arrays: Any  # what the source's `batch` reads
+    arrays: PyTree  # what the source's `batch` reads
     tables: list[np.ndarray]  # for each member, its rows in those arrays, padded to one length
     rounds: np.int32
 
@@ -61,12 +62,12 @@ class ResidentFeed:
         self.seeds = [one.config.seed for one in members]
 
     @functools.cached_property
-    def _arrays(self) -> Any:
+    def _arrays(self) -> PyTree:
         return self.placement.put_everywhere(self.source.resident)
 
-    def stand_in(self, evaluated: int | None = None) -> Any:
+    def stand_in(self, evaluated: int | None = None) -> PyTree:
         """The shapes of the arrays of a piece, or of a batch of `evaluated` examples."""
-        shapes = jax.eval_shape(lambda own: own, self.source.resident)
+        shapes = jax.eval_shape(lambda arrays: arrays, self.source.resident)
         return self.placement.placed(shapes, self.placement.along())
 
     def piece(self, first: int, stop: int) -> Piece:
@@ -75,7 +76,7 @@ class ResidentFeed:
         tables = [_padded(self.source.rows(seed, first, stop), CHUNK_ROUNDS) for seed in self.seeds]
         return Piece(self._arrays, tables, np.int32(stop - first))
 
-    def batches(self, table: np.ndarray) -> Iterator[tuple[Any, np.ndarray]]:
+    def batches(self, table: np.ndarray) -> Iterator[tuple[PyTree, np.ndarray]]:
         """For each row of the table, arrays and the rows in them."""
         return ((self._arrays, rows) for rows in table.astype(np.int32))
 
@@ -98,39 +99,43 @@ class StreamedFeed:
 
     def take_up(self, members: Sequence[Experiment]) -> None:
         self.seeds, self._rounds = [one.config.seed for one in members], members[0].rounds
-        self._ahead: Iterator[Any] | None = None
+        self._ahead: Iterator[PyTree] | None = None
         self._number, self._block = -1, ((), list[np.ndarray]())
 
-    def stand_in(self, evaluated: int | None = None) -> Any:
+    def stand_in(self, evaluated: int | None = None) -> PyTree:
         width = evaluated or self.source.batch_size
         first = (1 if evaluated else len(self.seeds) * self.table_rounds, width)
-        one = jax.tree.map(lambda own: own[0, ...], self._example)
+        one = jax.tree.map(lambda leaf: leaf[0, ...], self._example)
         return self.placement.placed(one, self.placement.of_columns(width), first)
 
-    def _read(self, table: np.ndarray) -> Any:
-        own = table[:, self.placement.own_columns(table.shape[1])]
-        examples = self.source.on_host(own.ravel())
-        return jax.tree.map(lambda values: values.reshape(*own.shape, *values.shape[1:]), examples)
+    def _read(self, table: np.ndarray) -> PyTree:
+        columns = table[:, self.placement.own_columns(table.shape[1])]
+        examples = self.source.on_host(columns.ravel())
+        return jax.tree.map(
+            lambda values: values.reshape(*columns.shape, *values.shape[1:]), examples
+        )
 
-    def _read_block(self, seeds: list[int], number: int) -> tuple[Any, list[np.ndarray]]:
+    def _read_block(self, seeds: list[int], number: int) -> tuple[PyTree, list[np.ndarray]]:
         length = self.table_rounds
         first, stop = number * length, min((number + 1) * length, self._rounds)
         rows = {seed: self.source.rows(seed, first, stop) for seed in dict.fromkeys(seeds)}
-        read = {seed: self._read(own) for seed, own in rows.items()}
+        read = {seed: self._read(table) for seed, table in rows.items()}
 
         def joined(*each: np.ndarray) -> np.ndarray:
             if len(each) == 1 and len(each[0]) == length:
                 return each[0]
-            return np.concatenate([np.resize(own, (length, *own.shape[1:])) for own in each])
+            return np.concatenate([np.resize(part, (length, *part.shape[1:])) for part in each])
 
         places = np.arange(len(seeds) * length * self.source.batch_size, dtype=np.int32)
         tables = [
-            np.where(rows[seed] == PADDING, PADDING, own[: stop - first])
-            for seed, own in zip(seeds, places.reshape(len(seeds), length, -1), strict=True)
+            np.where(rows[seed] == PADDING, PADDING, member_places[: stop - first])
+            for seed, member_places in zip(
+                seeds, places.reshape(len(seeds), length, -1), strict=True
+            )
         ]
         return jax.tree.map(joined, *(read[seed] for seed in seeds)), tables
 
-    def _fetch(self, number: int) -> tuple[Any, list[np.ndarray]]:
+    def _fetch(self, number: int) -> tuple[PyTree, list[np.ndarray]]:
         if number != self._number:
             if self._ahead is None or number != self._number + 1:
                 numbers = range(number, math.ceil(self._rounds / self.table_rounds))
@@ -144,10 +149,10 @@ class StreamedFeed:
         length = self.table_rounds
         number, into = divmod(first, length)
         (arrays, tables), count = self._fetch(number), min(length - into, stop - first)
-        tables = [_padded(own[into : into + count], length) for own in tables]
+        tables = [_padded(table[into : into + count], length) for table in tables]
         return Piece(arrays, tables, np.int32(count))
 
-    def batches(self, table: np.ndarray) -> Iterator[tuple[Any, np.ndarray]]:
+    def batches(self, table: np.ndarray) -> Iterator[tuple[PyTree, np.ndarray]]:
         rows = np.arange(table.shape[1], dtype=np.int32)
         for arrays in _prefetched(self._read, table[:, None]):
             yield self.placement.put_columns(arrays, len(rows)), rows

@@ -2,7 +2,7 @@
 
 import dataclasses
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax
@@ -30,7 +30,7 @@ class Family:
 def _can_trace(experiment: Experiment, keys: Sequence[Key]) -> bool:
     batch = experiment.sample(1)
 
-    def first_round(numbers: dict[Key, Any]) -> Any:
+    def first_round(numbers: dict[Key, jax.Array]) -> object:
         _, game = experiment.build(with_numbers(experiment.config, numbers))
         return game.step(experiment.start(game, 0), batch)
 
@@ -50,9 +50,9 @@ def _need(engine: Engine) -> tuple[int, int]:
     shapes, placement = experiment.shapes, engine.placement
     placed = jax.tree.leaves(placement.placed(shapes, placement.of_state(shapes, False)))
     share = sum(
-        math.prod(own.sharding.shard_shape(own.shape) if own.sharding else own.shape)
-        * own.dtype.itemsize
-        for own in placed
+        math.prod(leaf.sharding.shard_shape(leaf.shape) if leaf.sharding else leaf.shape)
+        * leaf.dtype.itemsize
+        for leaf in placed
     )
     copies = 2 * len(engine.members) / (placement.devices if placement.shard == "members" else 1)
     writing = math.ceil((copies + 2) * share * placement.local_devices) + ROW_BYTES * units
@@ -75,8 +75,8 @@ def fitted(family: Family, experiments: Sequence[Experiment]) -> tuple[Engine, l
         size = math.ceil(len(members) / math.ceil(len(members) / most) / step) * step
         groups = [members[at : at + size] for at in range(0, len(members), size)]
         groups[-1] += groups[-1][-1:] * (size - len(groups[-1]))
-        own = [experiments[index] for index in groups[0]]
-        engine = Engine(*own, traced=family.traced, evaluation_bytes=evaluated)
+        group = [experiments[index] for index in groups[0]]
+        engine = Engine(*group, traced=family.traced, evaluation_bytes=evaluated)
         needed, held = _need(engine)
         if needed <= held:
             return engine, groups
@@ -92,7 +92,7 @@ def fitted(family: Family, experiments: Sequence[Experiment]) -> tuple[Engine, l
             )
 
 
-def _alike(configs: dict[int, dict[Key, Any]], free: Any) -> list[list[int]]:
+def _alike(configs: dict[int, dict[Key, Any]], free: Callable[..., bool]) -> list[list[int]]:
     found: dict[str, list[int]] = {}
     for index, config in configs.items():
         kept = [(k, None if k == ("seed",) or free(k, v) else v) for k, v in sorted(config.items())]
@@ -105,15 +105,15 @@ def families(experiments: Sequence[Experiment]) -> list[Family]:
     configs = {index: flatten(one.config.as_dict()) for index, one in enumerate(experiments)}
     found = []
     for similar in _alike(configs, may_be_traced):
-        first, own = experiments[similar[0]], {index: configs[index] for index in similar}
-        varying = [k for k, v in own[similar[0]].items() if any(c[k] != v for c in own.values())]
+        first, keys = experiments[similar[0]], {index: configs[index] for index in similar}
+        varying = [k for k, v in keys[similar[0]].items() if any(c[k] != v for c in keys.values())]
         traced = [key for key in varying if key != ("seed",)]
         if traced and not _can_trace(first, traced):
             traced = [key for key in traced if _can_trace(first, [key])]
             traced = traced if _can_trace(first, traced) else []
-        for members in _alike(own, lambda key, _, traced=traced: key in traced):
+        for members in _alike(keys, lambda key, _, traced=traced: key in traced):
             (one := experiments[members[0]]).check()
-            if one.setup.has_one_start and len({own[index]["seed",] for index in members}) > 1:
+            if one.setup.has_one_start and len({keys[index]["seed",] for index in members}) > 1:
                 one.catalogue.warn(
                     "Every seed starts from the same weights, so intervals are too narrow. Give "
                     "the model as a function that takes `rngs` or `key`."

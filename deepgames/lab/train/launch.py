@@ -15,7 +15,7 @@ from deepgames.lab.store.reopening import require_same_data, require_unedited
 from deepgames.lab.train.grouping import Family, fitted
 from deepgames.lab.train.hosts import first_hosts, is_shared, require_one_data_set
 from deepgames.lab.train.loop import OnProgress, stop_on_signal, train
-from deepgames.lab.train.placement import Placement, anyone, host_copy, is_writer
+from deepgames.lab.train.placement import Placement, host_barrier, host_copy, is_writer
 from deepgames.lab.train.recorder import Progress, Recorder
 
 
@@ -94,7 +94,7 @@ def play_all(
 ) -> None:
     """Play each recorder that has no summary yet, until all have ended or a signal comes."""
     unfinished = {index for index, recorder in enumerate(recorders) if not recorder.summary}
-    anyone(False)  # no host may write until every host has read
+    host_barrier()  # no host may write until every host has read
     total, done = sum(recorders[index].experiment.rounds for index in unfinished), 0
     experiments = [recorder.experiment for recorder in recorders]
     if jax.process_count() > 1:
@@ -107,18 +107,18 @@ def play_all(
         while ready:
             engine, groups = ready.pop(0)  # so that each family's data leave the device after it
             for group in groups:
-                own = {group.index(i): recorders[i] for i in group if i in unfinished}
-                if not own:
+                playing = {group.index(i): recorders[i] for i in group if i in unfinished}
+                if not playing:
                     continue
                 members = [experiments[index] for index in group]
                 engine.take_up(members)
 
                 def advance(
-                    at: int, _: int, loss: float, before: int = done, size: int = len(own)
+                    at: int, _: int, loss: float, before: int = done, size: int = len(playing)
                 ) -> None:
                     if on_progress:
                         on_progress(before + at * size, total, loss)
 
-                if not train(engine, own, stop_asked, advance):
+                if not train(engine, playing, stop_asked, advance):
                     return
-                done += len(own) * members[0].rounds
+                done += len(playing) * members[0].rounds

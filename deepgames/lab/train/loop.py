@@ -17,7 +17,7 @@ from deepgames.lab.config.bad_input import BadInput
 from deepgames.lab.train.diagnosis import first_norms, known_movements
 from deepgames.lab.train.engine import Engine
 from deepgames.lab.train.feeding import CHUNK_ROUNDS
-from deepgames.lab.train.placement import anyone, device_copy, gathered, host_copy
+from deepgames.lab.train.placement import device_copy, gathered, host_copy, on_any_host
 from deepgames.lab.train.recorder import Progress, Recorder
 
 OnProgress = Callable[[int, int, float], None]  # rounds played, rounds in all, online loss
@@ -33,7 +33,7 @@ def stop_on_signal() -> Iterator[threading.Event]:
         for number, handler in previous.items():
             signal.signal(number, handler)
 
-    def ask(*_: Any) -> None:
+    def ask(*_: object) -> None:
         asked.set()
         restore()
 
@@ -76,8 +76,8 @@ class _Group:
         if fresh := self.playing():
             first = gathered(self.state.params)
             for index, recorder in fresh.items():
-                own = engine.member(first, index)
-                recorder.progress.first_norms = first_norms(recorder.experiment, own)
+                params = engine.member(first, index)
+                recorder.progress.first_norms = first_norms(recorder.experiment, params)
         self.kept = host_copy(self.state)
 
     def unended(self) -> dict[int, Recorder]:
@@ -104,8 +104,8 @@ class _Group:
             if not self.engine.is_group:
                 self.discard()
             for index in members:
-                own = device_copy(self.parked.pop(index), self.experiment.shapes)
-                self.state = self.engine.put(self.state, index, own)
+                state = device_copy(self.parked.pop(index), self.experiment.shapes)
+                self.state = self.engine.put(self.state, index, state)
             self.kept = host_copy(self.state)
 
     def waiting(self) -> dict[int, int]:
@@ -151,8 +151,8 @@ class _Group:
 
     def go_back(self, clock: int, progress: dict[int, Progress]) -> None:
         """To the last pause, which was at `clock`."""
-        for index, own in progress.items():
-            self.recorders[index].progress = own
+        for index, earlier in progress.items():
+            self.recorders[index].progress = earlier
         self.discard()
         self.state, self.clock = device_copy(self.kept, self.experiment.shapes), clock
         self.engine.train_seconds = 0.0  # of rounds that no longer count
@@ -196,7 +196,7 @@ class _Group:
         is_due = time.monotonic() - self.saved_at >= self.experiment.config.train.checkpoint_seconds
         savings = [r.saving for r in self.recorders.values() if r.saving]
         is_writing = not all(saving.is_written() for saving in savings)
-        flags = anyone(self.stop_asked.is_set(), is_due, is_writing)
+        flags = on_any_host(self.stop_asked.is_set(), is_due, is_writing)
         self.must_stop, self.is_due, is_writing = flags
         if savings and not is_writing:
             self.settle()

@@ -19,11 +19,17 @@ def is_writer() -> bool:
     return jax.process_index() == 0
 
 
-def anyone(*flags: bool) -> list[bool]:
+def on_any_host(*flags: bool) -> list[bool]:
     """Hosts must stop, and gather checkpoints, in the same round."""
     if jax.process_count() == 1:
         return list(flags)
     return multihost_utils.process_allgather(np.array(flags)).any(axis=0).tolist()
+
+
+def host_barrier() -> None:
+    """Wait until every host has come this far."""
+    if jax.process_count() > 1:
+        multihost_utils.sync_global_devices("deepgames")
 
 
 def host_copy(tree: PyTree) -> PyTree:
@@ -103,16 +109,17 @@ class Placement:
                 if length and length % size == 0:
                     length //= free.pop(name)
                     spec[axis] = (*spec.get(axis, ()), name)
-        return self._sharding(*[None] * is_group, *map(spec.get, range(len(shape))))
+        members = [None] if is_group else []
+        return self._sharding(*members, *map(spec.get, range(len(shape))))
 
-    def of_state(self, shapes: Any, is_group: bool) -> Any:
+    def of_state(self, shapes: PyTree, is_group: bool) -> PyTree:
         """A sharding for each leaf of one member's state, or one for them all."""
         if self.shard == "all":
             return jax.tree.map(lambda leaf: self._by_shape(leaf.shape, is_group), shapes)
         if self.shard != "units":
             return self.along(0 if self.shard == "members" and is_group else None)
 
-        def split(leaf: Any, axis: int) -> Any:
+        def split(leaf: PyTree, axis: int) -> PyTree:
             divides = leaf.ndim and leaf.shape[axis] % self.devices == 0
             return self.along(axis + is_group if divides else None)
 
@@ -122,23 +129,25 @@ class Placement:
             one = jax.tree.map(lambda v: jax.ShapeDtypeStruct(v.shape[1:], v.dtype), state)
             return jax.tree.map(lambda leaf, axis: split(leaf, axis + 1), state, unit_axes(one))
 
-        def place(node: Any) -> Any:
+        def place(node: PyTree) -> PyTree:
             if isinstance(node, PopulationState):
-                return PopulationState({name: by_units(own) for name, own in node.layers.items()})
+                return PopulationState(
+                    {name: by_units(state) for name, state in node.layers.items()}
+                )
             return split(node, node.ndim - 1)
 
         return jax.tree.map(place, shapes, is_leaf=lambda node: isinstance(node, PopulationState))
 
-    def placed(self, tree: Any, sharding: Any, first: tuple[int, ...] = ()) -> Any:
+    def placed(self, tree: PyTree, sharding: PyTree, first: tuple[int, ...] = ()) -> PyTree:
         """Stand-ins for the arrays of `tree`, with the axes `first` put before their own."""
 
-        def stand_in(leaf: Any, own: Any = None) -> jax.ShapeDtypeStruct:
-            return jax.ShapeDtypeStruct((*first, *leaf.shape), leaf.dtype, sharding=own)
+        def stand_in(leaf: PyTree, place: PyTree = None) -> jax.ShapeDtypeStruct:
+            return jax.ShapeDtypeStruct((*first, *leaf.shape), leaf.dtype, sharding=place)
 
         shardings = [] if self.mesh is None else [jax.tree.broadcast(sharding, tree)]
         return jax.tree.map(stand_in, tree, *shardings)
 
-    def of_batch(self, batch: Any, is_streamed: bool = False) -> Any:
+    def of_batch(self, batch: PyTree, is_streamed: bool = False) -> PyTree:
         if self.shard == "units" and is_streamed:  # it arrives divided, and every device needs all
             return jax.lax.with_sharding_constraint(batch, self.along())
         if not self.splits_batch:
@@ -163,16 +172,16 @@ class Placement:
         if (sharding := self.along()) is None:
             return jax.device_put(tree)
         return jax.tree.map(
-            lambda own: jax.make_array_from_process_local_data(sharding, own, own.shape), tree
+            lambda array: jax.make_array_from_process_local_data(sharding, array, array.shape), tree
         )
 
-    def put_columns(self, own: Any, width: int) -> Any:
+    def put_columns(self, columns: PyTree, width: int) -> PyTree:
         """The block on the devices, from each host's own columns."""
         if (sharding := self.of_columns(width)) is None:
-            return jax.device_put(own)
+            return jax.device_put(columns)
 
         def put(part: np.ndarray) -> jax.Array:
             shape = (len(part), width, *part.shape[2:])
             return jax.make_array_from_process_local_data(sharding, part, shape)
 
-        return jax.tree.map(put, own)
+        return jax.tree.map(put, columns)

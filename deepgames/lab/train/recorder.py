@@ -1,7 +1,6 @@
 """Keeping one run's folder up to date as it is played."""
 
 import dataclasses
-import functools
 from concurrent.futures import Future, ThreadPoolExecutor
 from pathlib import Path
 from typing import Any
@@ -39,8 +38,7 @@ from deepgames.lab.train.summaries import Standings
 from deepgames.units.stand_ins import evaluation_weights, has_evaluation_weights
 from deepgames.units.trees import Params
 
-MANY_UNITS = 10_000  # from here on, compressing a snapshot of them is worth a thread
-_SNAPSHOTS = ThreadPoolExecutor(1)
+_SNAPSHOTS = ThreadPoolExecutor(1)  # compressing many units' figures would hold training up
 LOGS = ("metrics.csv", "layers.csv")
 SUMMARY_FIGURES = (
     "online_loss",
@@ -173,11 +171,9 @@ class Recorder:
                 now.log_sizes[name] = (self.folder / name).stat().st_size
             in_order = {name: standings[name] for name in self.experiment.players}
             self._await_snapshot()
-            record = functools.partial(history.record_standings, self.folder, now.rounds, in_order)
-            if layers["units"].sum() < MANY_UNITS:
-                record()
-            else:
-                self._snapshot = _SNAPSHOTS.submit(record)
+            self._snapshot = _SNAPSHOTS.submit(
+                history.record_standings, self.folder, now.rounds, in_order
+            )
             if self.experiment.config.train.tensorboard:
                 log_to_tensorboard(self.folder, row, layers)
         now.logged_examples, now.logged_loss_sum = now.examples, now.loss_sum

@@ -21,7 +21,7 @@ def unit_table(
 ) -> pd.DataFrame:
     """A row for each unit, in the network's order."""
     promised = guarantees(experiment.game, experiment.shapes)
-    kinds = {name: own and own.kind for name, own in promised.items()}
+    kinds = {name: guarantee and guarantee.kind for name, guarantee in promised.items()}
     layers = experiment.game.roster(experiment.shapes)
     first = ["waking_rounds", "wake_rate", "awake_share", "regret", "bounded_regret", "bound"]
     return pd.concat(
