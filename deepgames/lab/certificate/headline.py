@@ -168,15 +168,17 @@ def _how_sure(figures: dict[str, Any]) -> list[str]:
             f"better than the whole."
         )
         if sample["interval"]:
+            low, high = sample["interval"]
             said[-1] += (
                 f" On {sample['other_examples']:,} others, the same move saves "
-                f"{bracket(sample['interval'][0], sample['interval'][1], 'from')}, with 95% confidence."
+                f"{bracket(low, high, 'from')}, with 95% confidence."
             )
     if sample := figures["could_have_saved_estimate"]:
+        low, high = sample["interval"]
         said.append(
             f"The lower end for the run is from a sample of {sample['rounds']:,} of its "
             f"{sample['of']:,} rounds (certify.sample_rounds): the weights found would have saved "
-            f"{bracket(sample['interval'][0], sample['interval'][1], 'from')} a round, with 95% confidence."
+            f"{bracket(low, high, 'from')} a round, with 95% confidence."
         )
     return said
 
