@@ -130,7 +130,7 @@ def qualifiers(figures: dict[str, Any], key: str) -> list[str]:
 def _savings(figures: dict[str, Any], key: str, verb: str, terms: Terms) -> str:
     lower, upper, by = figures[f"{key}_at_least"], figures[key], figures[f"{key}_by"]
     clauses = []
-    if lower is not None:
+    if lower is not None and (by or lower):  # that some unit could save 0 says nothing
         who = terms.who(by["layer"], by["unit"]) if by else "the best unit"
         clauses.append(f"{who} {verb} at least {at_least(lower)}")
     if upper is not None:
