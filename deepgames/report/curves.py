@@ -63,8 +63,8 @@ def _waking(layers: dict[str, pd.DataFrame], across: str, left_out: str) -> Sect
             f"{what} in {count} of {len(layers)} layers" for what, count in counts.items() if count
         ]
         if known and parts:
-            remarks.append(f"{title}: {', and '.join(parts)}{' (not drawn)' * bool(drawn)}.")
-    text = f"Each curve is a mean over a layer's units.{left_out}" * bool(styles)
+            remarks.append(f"{title}: {', and '.join(parts)}{' (not drawn)' if drawn else ''}.")
+    text = f"Each curve is a mean over a layer's units.{left_out}" if styles else ""
     lines = ["\n".join(remarks)] if remarks else []
     return Section("Waking and sparsity", text, lines, charts=charts)
 
@@ -83,8 +83,9 @@ def layer_sections(
     return [
         Section(
             "Regret",
-            "Each layer's regret per waking round. The band holds the middle 80% of its units. Low "
-            f"regret is not low loss: a unit that never wakes has none.{left_out}",
+            "Each layer's regret per waking round. The band holds the middle 80% of the units "
+            f"that have woken. Low regret is not low loss: a unit that never wakes has none."
+            f"{left_out}",
             lines=[f"Regret is not finite in {', '.join(lost)}."] if lost else [],
             charts=regrets,
         ),

@@ -6,15 +6,13 @@ import hashlib
 import itertools
 from importlib import resources
 from pathlib import Path
-from typing import Any
 
 import jinja2
 import numpy as np
-from markupsafe import Markup
 
 from deepgames.lab.store.escaping import printable
 from deepgames.lab.store.folder import write_whole
-from deepgames.report.content import Page
+from deepgames.report.content import Report
 from deepgames.report.packing import pack_units
 
 STYLES = ("uplot/uPlot.min.css", "page.css")
@@ -30,12 +28,12 @@ def _asset(name: str) -> str:
     return resources.files("deepgames.report").joinpath("web", name).read_text("utf-8")
 
 
-def _allowed(texts: list[Markup]) -> str:
+def _allowed(texts: list[str]) -> str:
     digests = (hashlib.sha256(text.encode()).digest() for text in texts)
     return " ".join(f"'sha256-{base64.b64encode(digest).decode()}'" for digest in digests)
 
 
-def _shown(value: Any) -> Any:
+def _shown(value: object) -> object:
     return printable(value) if type(value) is str else value
 
 
@@ -45,7 +43,7 @@ def _blocks(text: str) -> list[tuple[bool, str]]:
     return [(is_indented, "\n".join(lines)) for is_indented, lines in runs]
 
 
-def _as_json(value: Any) -> Any:
+def _as_json(value: object) -> object:
     if isinstance(value, dict):
         return {key: _as_json(item) for key, item in value.items()}
     if isinstance(value, list | tuple):
@@ -56,9 +54,9 @@ def _as_json(value: Any) -> Any:
     return _shown(value)
 
 
-def write_page(page: Page, path: Path) -> Path:
-    styles = [Markup(_asset(name)) for name in STYLES]
-    scripts = [Markup(_asset(name)) for name in SCRIPTS]
+def write_page(page: Report, path: Path) -> Path:
+    styles = [_asset(name) for name in STYLES]
+    scripts = [_asset(name) for name in SCRIPTS]
     policy = (
         f"default-src 'none'; script-src {_allowed(scripts)}; style-src {_allowed(styles)}; "
         "img-src data:; base-uri 'none'; form-action 'none'"
@@ -73,10 +71,10 @@ def write_page(page: Page, path: Path) -> Path:
     html = templates.from_string(_asset("page.html")).render(
         page=page,
         data=_as_json(data),
-        policy=Markup(policy),
+        policy=policy,
         styles=styles,
         scripts=scripts,
-        licence=Markup(_asset("uplot/LICENSE")),
+        licence=_asset("uplot/LICENSE"),
     )
     write_whole(path, html)
     return path

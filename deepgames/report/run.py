@@ -7,7 +7,7 @@ import pandas as pd
 from deepgames.lab.store.formatting import number, percent
 from deepgames.lab.store.history import Snapshot, read_snapshots, read_weights
 from deepgames.report.certificate import Certificate, gaps, savings
-from deepgames.report.content import BLUE, GREEN, ORANGE, Chart, Headline, Page, Section, Series
+from deepgames.report.content import BLUE, GREEN, ORANGE, Chart, Headline, Report, Section, Series
 from deepgames.report.curves import layer_sections, thinned
 from deepgames.report.reading import Record
 from deepgames.report.units import OVER_TIME, Units, layer_table
@@ -34,7 +34,7 @@ def _headline(summary: dict[str, Any]) -> list[Headline]:
         "Dead units": percent(summary["dead_units"]),
         "Zero weights": percent(summary["zero_weights"]),
     }
-    return [Headline(label, text) for label, text in figures.items() if text != "-"]
+    return [Headline(label, text) for label, text in figures.items() if text != "unknown"]
 
 
 def _learning(metrics: pd.DataFrame) -> list[Section]:
@@ -52,7 +52,7 @@ def _learning(metrics: pd.DataFrame) -> list[Section]:
     return [Section("Loss and error", text, charts=charts)]
 
 
-def _at_the_end(record: Record) -> Snapshot | None:
+def final_standings(record: Record) -> Snapshot | None:
     """A run that was extended and then interrupted still has the `units.csv` of its first end."""
     if record.summary["status"] == "interrupted" or not len(table := record.units()):
         return None
@@ -66,7 +66,7 @@ def _at_the_end(record: Record) -> Snapshot | None:
 
 def _units(record: Record, certificate: Certificate | None) -> Units | None:
     history = read_snapshots(record.folder, OVER_TIME)
-    if (now := _at_the_end(record) or (history[-1] if history else None)) is None:
+    if (now := final_standings(record) or (history[-1] if history else None)) is None:
         return None
     now = now._replace(figures={k: now.figures[k] for k in FROM_UNITS_CSV if k in now.figures})
     layers, is_over = record.summary["layers"], record.summary["status"] != "interrupted"
@@ -75,7 +75,9 @@ def _units(record: Record, certificate: Certificate | None) -> Units | None:
         history,
         f"after round {now.at:,}",
         players={name: layer["player"] for name, layer in layers.items()},
-        bounds_on={name: own["bound_on"] for name, own in layers.items() if own.get("bound_on")},
+        bounds_on={
+            name: layer["bound_on"] for name, layer in layers.items() if layer.get("bound_on")
+        },
         weights=read_weights(record.folder),
         images=record.first_layer(),
         without_history="This folder keeps no history of single units.",
@@ -97,7 +99,7 @@ def _units(record: Record, certificate: Certificate | None) -> Units | None:
     return units
 
 
-def run_page(record: Record) -> Page:
+def run_page(record: Record) -> Report:
     summary, certificate = record.summary, record.certificate()
     units = _units(record, certificate)
     rounds = max(summary["rounds"], units.now.at if units else 0)
@@ -105,7 +107,7 @@ def run_page(record: Record) -> Page:
     if certificate:
         doubts = certificate.get("warnings", [])
         warnings += doubts
-        sentences = [own for own in certificate["sentences"] if own not in doubts]
+        sentences = [text for text in certificate["sentences"] if text not in doubts]
     if summary["status"] == "diverged":
         warnings.insert(0, f"The run diverged in round {summary['diverged_at_round']:,}.")
     if units is None:
@@ -119,7 +121,9 @@ def run_page(record: Record) -> Page:
     sections = _learning(record.metrics)
     sections += layer_sections(record.layers, units.bounds_on if units else {})
     if units:
-        text = "A unit is dead if no training example wakes it." * ("dead" in units.now.figures)
+        text = "Medians are over the units that ever woke."
+        if "dead" in units.now.figures:
+            text += " A unit is dead if no training example wakes it."
         sections.append(Section("Layers", text, table=layer_table(units.now)))
     if certificate:
         sections.append(
@@ -129,7 +133,7 @@ def run_page(record: Record) -> Page:
         Section("Data", lines=summary["data_notes"]),
         Section("Config", f"On {summary['device']}, with {versions}.", code=record.config_text),
     ]
-    return Page(
+    return Report(
         record.folder.resolve().name,
         f"{summary['player']}: {summary['status']}, {summary['rounds']:,} rounds, "
         f"{summary['train_seconds']:.1f} s of training",

@@ -1,7 +1,5 @@
 """Constants out of range, the precision that runs, and weights that are only for evaluation."""
 
-import inspect
-
 import flax.linen as nn
 import jax
 import numpy as np
@@ -12,8 +10,7 @@ import deepgames as dg
 from deepgames import lab
 from deepgames.lab.build.experiment import prepare
 from deepgames.lab.build.precision import precision_that_runs
-from deepgames.lab.config import ranges
-from deepgames.lab.config.catalogue import BUILT_INS, Catalogue
+from deepgames.lab.config.catalogue import Catalogue
 
 CONFIG = {
     "data": {"name": "regimes", "examples": 50},
@@ -34,7 +31,6 @@ DIPPING = {"name": "optax.warmup_cosine_decay_schedule", "init_value": 0.1, "pea
         ("optax.sgd", "momentum", 9),
         ("optax.rmsprop", "decay", 99),
         ("optax.contrib.prodigy", "betas", [0.9, 999]),
-        ("optax.rprop", "eta_plus", 0.5),
         (
             "optax.adam",
             "learning_rate",
@@ -42,46 +38,33 @@ DIPPING = {"name": "optax.warmup_cosine_decay_schedule", "init_value": 0.1, "pea
         ),
     ],
 )
-def test_a_constant_outside_its_range_is_refused(name, argument, value):
+def test_a_constant_outside_its_range_is_refused(name, argument, value, tmp_path):
     with pytest.raises(lab.BadInput, match=f"player.{argument}: {argument}.* must be"):
-        prepare(CONFIG, {"player.name": name, f"player.{argument}": value}, Catalogue())
+        lab.run(CONFIG, {"player.name": name, f"player.{argument}": value}, out=tmp_path)
 
 
-def test_negative_momentum_and_an_old_runs_constants_get_a_warning():
-    for catalogue, b1 in [(Catalogue(), -0.5), (Catalogue([], {"format": 1}), 9)]:
-        with pytest.warns(UserWarning, match="player.b1"):
-            prepare(CONFIG, {"player.b1": b1}, catalogue)
-
-
-def test_every_number_of_optax_has_a_range_that_holds_its_default():
-    for name, function in (BUILT_INS["player"] | BUILT_INS["schedule"]).items():
-        for argument, own in inspect.signature(function).parameters.items():
-            is_constant = type(own.default) in (int, float) and argument != "learning_rate"
-            if name.startswith("optax.") and is_constant:
-                allowed = ranges.range_of(name, argument)
-                assert allowed and allowed.holds(np.array(own.default)), (name, argument)
+def test_negative_momentum_is_allowed():
+    assert prepare(CONFIG, {"player.b1": -0.5}, Catalogue()).config.player.arguments["b1"] == -0.5
 
 
 @pytest.mark.parametrize(
-    ("backend", "asked", "first_format", "lowered", "recorded"),
+    ("backend", "asked", "lowered", "recorded"),
     [
-        ("gpu", None, None, "DEFAULT", "tensorfloat32"),
-        ("tpu", None, None, "DEFAULT", "bfloat16"),
-        ("tpu", "float32", None, "HIGHEST", "float32"),
-        ("gpu", "float32", None, "HIGHEST", "float32"),
-        ("gpu", "tensorfloat32", None, "HIGH", "tensorfloat32"),
-        ("tpu", "float32", 1, "DEFAULT", "bfloat16"),
-        ("cpu", "tensorfloat32", None, "DEFAULT", "float32"),
+        ("gpu", None, "DEFAULT", "tensorfloat32"),
+        ("tpu", None, "DEFAULT", "bfloat16"),
+        ("tpu", "float32", "HIGHEST", "float32"),
+        ("gpu", "float32", "HIGHEST", "float32"),
+        ("gpu", "tensorfloat32", "HIGH", "tensorfloat32"),
+        ("cpu", "tensorfloat32", "DEFAULT", "float32"),
     ],
 )
 def test_the_network_keeps_its_precision_whatever_a_measure_asks_for(
-    backend, asked, first_format, lowered, recorded, monkeypatch
+    backend, asked, lowered, recorded, monkeypatch
 ):
     monkeypatch.setattr(jax, "default_backend", lambda: backend)
-    catalogue = Catalogue([], first_format and {"format": first_format})
     with jax.default_matmul_precision(None):
-        experiment = prepare(CONFIG, {"train.precision": asked}, catalogue)
-        assert precision_that_runs(experiment.config.train, first_format) == recorded
+        experiment = prepare(CONFIG, {"train.precision": asked}, Catalogue())
+        assert precision_that_runs(experiment.config.train) == recorded
     for context in ("highest", "bfloat16"):
         with jax.default_matmul_precision(context):
             forward = jax.jit(lambda v, x: experiment.setup.evaluate(v, x))  # traced each time

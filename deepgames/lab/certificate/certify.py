@@ -61,7 +61,7 @@ def _caveats(experiment: Experiment, summary: dict[str, Any], apart: float | Non
     said = list(experiment.catalogue.warnings)
     if summary["status"] != "finished":
         said.append(f"this run is {summary['status']}. Its last checkpoint is used.")
-    precision = precision_that_runs(experiment.config.train, experiment.catalogue.first_format)
+    precision = precision_that_runs(experiment.config.train)
     if precision != "float32":
         said.append(
             f"the network multiplies in {precision}, so figures and brackets that need a pass "
@@ -181,13 +181,15 @@ def certify(
         now = gaps.result()
     now.contest.doubt = history.contest.doubt = now.contest.doubt or history.contest.doubt
     found = plain(
-        measures.of_the_ledger(ledger, history, found) | found | measures.of_the_weights(now)
+        measures.of_the_ledger(ledger, history, found)
+        | found
+        | measures.of_the_weights(now, ledger)
     )
     score = engine.evaluate(engine.evaluated(state), "train").means
     gates = {  # a table's rows for tokens that never come are dead, and that is no fault
-        own.name: found["gates"][own.name]
-        for own in state.division.layers
-        if own.kind != "embedding"
+        layer.name: found["gates"][layer.name]
+        for layer in state.division.layers
+        if layer.kind != "embedding"
     }
     skipped = skipped_rounds(run.final if run else state).item()
     health = health_warnings(gates, *_fit(experiment, score))

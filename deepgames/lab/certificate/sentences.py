@@ -1,6 +1,5 @@
 """A certificate in plain sentences. Each names its loss, and what a player is compared with."""
 
-import decimal
 from collections.abc import Mapping
 from typing import Any, NamedTuple
 
@@ -9,6 +8,7 @@ import numpy as np
 from deepgames.analysis.bracket import PROVED
 from deepgames.lab.build.experiment import Experiment
 from deepgames.lab.build.task import TOKENS
+from deepgames.lab.store.formatting import at_most, bracket, number
 from deepgames.units.layout import LayerEntry
 from deepgames.units.sets import BUILT_IN, ActionSet, Box, L1Ball, L2Ball
 
@@ -52,7 +52,8 @@ class Terms(NamedTuple):
     def of(experiment: Experiment) -> "Terms":
         task, game = experiment.setup.task, experiment.game
         error = _ERRORS.get(task.error_name, f"of {task.error_name}")
-        error += " a token" * (task.labels == TOKENS and task.own_error is None)
+        if task.labels == TOKENS and task.own_error is None:
+            error += " a token"
         if (
             experiment.source.preprocessing.get("target")
             and experiment.config.data.scale is not False
@@ -69,25 +70,6 @@ class Terms(NamedTuple):
 
     def loss(self, name: str) -> str:
         return f"{name} plus its own penalty" if self.penalised else name
-
-
-def figure(value: float | None, rounding: str = decimal.ROUND_HALF_EVEN) -> str:
-    if value is None:
-        return "unknown"
-    return f"{float(decimal.Context(3, rounding).create_decimal(repr(value))):.3g}"
-
-
-def at_most(value: float | None) -> str:
-    """Rounded up, so that a bound stays one."""
-    return figure(value, decimal.ROUND_CEILING)
-
-
-def from_to(lower: float | None, upper: float | None) -> str:
-    """A bracket in words. An end that is None is unknown."""
-    least = figure(lower, decimal.ROUND_FLOOR)
-    if lower is None:
-        return "an unknown amount" if upper is None else f"at most {at_most(upper)}"
-    return f"at least {least}" if upper is None else f"from {least} to {at_most(upper)}"
 
 
 def _furthest(measure: dict[str, Any], key: str) -> list[tuple[str, int, dict[str, Any]]]:
@@ -107,23 +89,28 @@ def _furthest(measure: dict[str, Any], key: str) -> list[tuple[str, int, dict[st
 
 def _bracket_lines(title: str, measure: dict[str, Any], terms: Terms, key: str) -> str:
     def line(who: str, row: dict[str, Any]) -> str:
-        text = f"  {who}: {from_to(row['lower'], row['upper'])}"
-        text += " (not converged)" * (not row["closed"] and row["upper"] is not None)
+        text = f"  {who}: {bracket(row['lower'], row['upper'], 'from')}"
+        if not row["closed"] and row["upper"] is not None:
+            text += " (not converged)"
         if (gain := row.get("true_gain")) is not None:
             change = f"{'falls' if gain >= 0 else 'rises'} by {abs(gain):.3g}"
-            loss = "the training loss" + " without the penalty" * terms.penalised
+            loss = "the training loss" + (" without the penalty" if terms.penalised else "")
             text += f"; with the gates free to move, {loss} {change}"
         return text
 
     layers = measure["layers"]
     solved = [flag for layer in layers.values() for flag in layer["solved"]]
     lines = [f"{title} This was solved for {sum(solved)} of {len(solved)} players."]
-    lines[0] += " Those of them with most to gain in all:" * any(solved)
+    if any(solved):
+        lines[0] += " Those of them with most to gain in all:"
     for name, unit, layer in _furthest(measure, "lower"):
         row = {key: values[unit] for key, values in layer.items() if isinstance(values, list)}
         lines.append(line(terms.who(name, unit), row))
-    together = {n: own["as_one_player"] for n, own in layers.items() if "as_one_player" in own}
-    lines[0] += f" To choose some, set {key}." * (not any(solved) and not together)
+    together = {
+        n: layer["as_one_player"] for n, layer in layers.items() if "as_one_player" in layer
+    }
+    if not any(solved) and not together:
+        lines[0] += f" To choose some, set {key}."
     return "\n".join(lines + [line(f"{name} as one player", row) for name, row in together.items()])
 
 
@@ -149,25 +136,29 @@ def _where_it_stands(certificate: dict[str, Any], terms: Terms) -> str:
     dead = sum(len(layer["dead_units"]) for layer in gates.values())
     shares = np.concatenate([np.array(layer["values"], float) for layer in gates.values()])
     known = shares[~np.isnan(shares)]
-    unknown = f" That is unknown for {len(shares) - len(known)} more." * (len(known) < len(shares))
+    deaths = f"{dead} of the {len(known)} units are dead: no training example wakes them."
+    if not dead:
+        deaths = "No unit is dead."
+    if unknown := len(shares) - len(known):
+        deaths = f"{dead} of the {len(known)} units whose gates are known are dead. "
+        deaths += f"That is unknown for {unknown} more."
     return (
         f"After {certificate['at_round']:,} rounds the training loss is "
-        f"{figure(certificate['train_loss'])}{'' if error is None else f' (error {error:.2%})'}. "
+        f"{number(certificate['train_loss'])}{'' if error is None else f' (error {error:.2%})'}. "
         f"That is the mean {terms.error} on the training data, with any random gates off"
-        f"{' and no penalty' * terms.penalised}. On average a unit is awake for "
-        f"{known.mean() if len(known) else np.nan:.0%} of its inputs. No training example "
-        f"wakes {dead} of the {len(known)} players.{unknown}"
+        f"{' and no penalty' if terms.penalised else ''}. On average a unit is awake for "
+        f"{known.mean() if len(known) else np.nan:.0%} of its inputs. {deaths}"
     )
 
 
 def _what_is_compared(sets: dict[str, str], terms: Terms) -> str:
-    text = (
-        f"Below, a player is a unit{' or a layer that plays as one' * bool(terms.single_players)}"
-    )
+    text = "Below, a player is a unit"
+    if terms.single_players:
+        text += " or a layer that plays as one"
     if len(set(sets.values())) == 1:
         text += f", and its set is {next(iter(sets.values()))}."
     else:
-        text += ". Its set is: " + "; ".join(f"in {n}, {own}" for n, own in sets.items()) + "."
+        text += ". Its set is: " + "; ".join(f"in {n}, {words}" for n, words in sets.items()) + "."
     if NO_SET in sets.values():
         text += (
             " That ball stands in for an action set, which was not given. A player whose weights "
@@ -177,10 +168,8 @@ def _what_is_compared(sets: dict[str, str], terms: Terms) -> str:
 
 
 def _regrets(found: dict[str, Any], terms: Terms) -> list[str]:
-    epsilon, (name, unit, _) = (
-        found["equilibrium"],
-        _furthest(found["external_regret"], "values")[0],
-    )
+    epsilon = found["equilibrium"]
+    name, unit, _ = _furthest(found["external_regret"], "values")[0]
     linearised = (
         f"With the best fixed weights in its set, no player would have lowered the tangent of "
         f"{terms.loss('the loss')} by more than ε = {at_most(epsilon['coarse'])} a round, over "
@@ -196,7 +185,7 @@ def _regrets(found: dict[str, Any], terms: Terms) -> list[str]:
     )
     name, unit, layer = _furthest(found["relative_regret"], "values")[0]
     linearised += (
-        f" Summed over all players, the regrets come to {figure(epsilon['sum_of_regrets'])}."
+        f" Summed over all players, the regrets come to {number(epsilon['sum_of_regrets'])}."
     )
     if (multiple := layer["values"][unit]) is not None:
         linearised += (
@@ -212,7 +201,7 @@ def _regrets(found: dict[str, Any], terms: Terms) -> list[str]:
         said.append(
             f"Against the hard-wired rule, constant arms and any policies given, the largest "
             f"regret in the loss plus prices, among {len(regrets)} of the monitors of {name}, is "
-            f"{figure(None if None in regrets else max(regrets))} an example."
+            f"{number(None if None in regrets else max(regrets))} an example."
         )
     return said
 
@@ -220,9 +209,10 @@ def _regrets(found: dict[str, Any], terms: Terms) -> list[str]:
 def _gaps(found: dict[str, Any], terms: Terms, holds: str) -> list[str]:
     name, unit, layer = _furthest(found["kkt_gap"], "values")[0]
     loss, gap = terms.loss("the training loss"), layer["values"][unit]
+    bounded = loss if holds == PROVED else f"the tangent of {loss}"
     bound = (
         f"With the gates held fixed, and moving within its set, no player alone can lower "
-        f"{'the tangent of ' * (holds != PROVED)}{loss} by more than {at_most(gap)}. That is the "
+        f"{bounded} by more than {at_most(gap)}. That is the "
         f"exact KKT gap of {terms.who(name, unit)}."
         if gap is not None
         else f"How far one player could lower {loss} is unknown: {terms.who(name, unit)} is "

@@ -9,30 +9,31 @@ import inspect
 import warnings
 from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
+from types import ModuleType
 from typing import Any
 
+import numpy as np
 import optax
 import optax.contrib
 
 from deepgames import monitors, players
-from deepgames.lab.config import ranges
 from deepgames.lab.config.bad_input import BadInput, blame
 from deepgames.lab.config.plugins import GIVEN, Functions, as_functions, load_plugin
 from deepgames.lab.config.stock_models import gpt, resnet, transformer
 from deepgames.lab.config.warmup_decay import warmup_decay
 from deepgames.network import errors, gates
 from deepgames.players.nprop_optimiser import nprop_optimiser
-from deepgames.units.checks import require_positive, unknown
-from deepgames.units.sets import Box, L1Ball, L2Ball, Simplex
+from deepgames.units.checks import is_traced, require_positive, unknown
+from deepgames.units.sets import ActionSet, Box, L1Ball, L2Ball, Simplex
 
 ALL_ROUNDS = "rounds"  # as an argument's value, the length of the run
 
 
-def _exported(module: Any) -> Functions:
+def _exported(module: ModuleType) -> Functions:
     return {name: getattr(module, name) for name in module.__all__}
 
 
-def _public_functions(module: Any, prefix: str) -> Functions:
+def _public_functions(module: ModuleType, prefix: str) -> Functions:
     found = inspect.getmembers(module, inspect.isfunction)
     return {f"{prefix}.{name}": f for name, f in found if not name.startswith("_")}
 
@@ -79,7 +80,7 @@ def _parameters(function: Callable[..., Any]) -> Mapping[str, inspect.Parameter]
     return inspect.signature(function).parameters
 
 
-def _check_rate(rate: Any, parameter: inspect.Parameter | None) -> None:
+def _check_rate(rate: object, parameter: inspect.Parameter | None) -> None:
     """optax would climb the loss at a negative rate, and at a rate of None."""
     if not callable(rate) and (
         rate is not None or parameter is None or parameter.default is not None
@@ -87,7 +88,7 @@ def _check_rate(rate: Any, parameter: inspect.Parameter | None) -> None:
         require_positive("learning_rate", rate)
 
 
-def _check_like_default(name: str, value: Any, parameter: inspect.Parameter | None) -> None:
+def _check_like_default(name: str, value: object, parameter: inspect.Parameter | None) -> None:
     """optax checks nothing, and would take the text "no" as true."""
     default = None if parameter is None else parameter.default
     if isinstance(default, bool) and not isinstance(value, bool):
@@ -96,11 +97,40 @@ def _check_like_default(name: str, value: Any, parameter: inspect.Parameter | No
         raise ValueError(f"{name} must be a number, but got {value!r}.")
 
 
+def values_taken(value: optax.ScalarOrSchedule, rounds: int) -> np.ndarray:
+    """A constant's numbers, or a schedule's in up to 1,000 rounds. Traced ones cannot be known."""
+    if callable(value):
+        schedule, when = value, np.unique(np.linspace(0, rounds - 1, 1000).astype(np.int32))
+        try:
+            value = schedule(when)
+        except (TypeError, ValueError):  # a user's schedule may take only one round at a time
+            value = np.array([schedule(0), schedule(rounds - 1)])
+    if is_traced(value) or np.asarray(value).dtype.kind not in "iuf":
+        return np.zeros(0)
+    return np.asarray(value, float).ravel()
+
+
+def _check_range(argument: str, value: optax.ScalarOrSchedule, rounds: int) -> None:
+    """Only the usual constants, with which optax would climb the loss or never forget."""
+    if argument in ("learning_rate", "eps", "weight_decay"):
+        low, high, expected = 0.0, np.inf, "finite, and 0 or more"
+    elif argument in ("b2", "betas", "decay"):
+        low, high, expected = 0.0, 1.0, "at least 0 and below 1"
+    elif argument in ("b1", "momentum"):  # negative momentum is of use in games
+        low, high, expected = -1.0, 1.0, "at least -1 and below 1"
+    else:
+        return
+    values = values_taken(value, rounds)
+    if len(wrong := values[~((low <= values) & (values < high))]):
+        name = f"{argument}'s schedule" if callable(value) else argument
+        raise ValueError(f"{name} must be {expected}, but got {wrong[0]:g}.")
+
+
 class Catalogue:
     """Built-ins, the functions of `plugins` as `stem.function`, and `objects` as `given.model`.
 
-    `record` is the summary or the manifest of a run that is reopened. It may hold what would now be
-    refused. Its plugins must be as they were, unless `accept_changes`.
+    `record` is the summary or the manifest of a run that is reopened. Its plugins must be as they
+    were, unless `accept_changes`.
     """
 
     def __init__(
@@ -110,17 +140,19 @@ class Catalogue:
         objects: Mapping[str, Any] | None = None,
         accept_changes: bool = False,
     ) -> None:
-        self.first_format = record and record.get("first_format", record["format"]) or None
+        self.first_format = record.get("first_format", record["format"]) if record else None
         self.plugins, self.warnings = [Path(path) for path in plugins], list[str]()
-        stems = ["optax", *[GIVEN] * bool(objects), *(path.stem for path in self.plugins)]
+        stems = ["optax", *(path.stem for path in self.plugins)]
+        if objects:
+            stems.append(GIVEN)
         if len(set(stems)) < len(stems):
             raise BadInput(
                 "--plugin: each file needs a name of its own, other than optax or given."
             )
-        self.own, self.hashes = as_functions(objects or {}), dict[str, str]()
+        self.user_functions, self.hashes = as_functions(objects or {}), dict[str, str]()
         for path in self.plugins:
             functions, self.hashes[path.stem] = load_plugin(path)
-            self.own |= functions
+            self.user_functions |= functions
         if record is not None:
             self._compare_plugins(record, accept_changes)
         if record is not None and objects:
@@ -131,7 +163,7 @@ class Catalogue:
 
     def _compare_plugins(self, record: Mapping[str, Any], accept_changes: bool) -> None:
         if self.plugins and "plugins" not in record:
-            self.excuse("It kept no hash of its plugins, so they cannot be verified.")
+            self.warn_old_format("It kept no hash of its plugins, so they cannot be verified.")
         recorded = record.get("plugins", {})
         for path in self.plugins:
             if recorded.get(path.stem, self.hashes[path.stem]) == self.hashes[path.stem]:
@@ -153,12 +185,14 @@ class Catalogue:
             self.warnings.append(text)
             warnings.warn(text, stacklevel=2)
 
-    def excuse(self, fault: str) -> None:
+    def warn_old_format(self, fault: str) -> None:
         """Warn of something in an old run that a new one could not have."""
         self.warn(f"This run was begun by an older release, and is kept as it was. {fault}")
 
     def find(self, kind: str, name: Any) -> Callable[..., Any]:
-        known = {n: f for each in kind.split(" or ") for n, f in BUILT_INS[each].items()} | self.own
+        known = {
+            n: f for each in kind.split(" or ") for n, f in BUILT_INS[each].items()
+        } | self.user_functions
         if isinstance(name, str) and name in known:
             return known[name]
         stem, dot, _ = str(name).partition(".")
@@ -180,7 +214,7 @@ class Catalogue:
     def place_of(self, name: str) -> str:
         """The file and line of a user's function, to go before a message; or nothing."""
         with contextlib.suppress(KeyError, OSError, TypeError):
-            function = self.own[name]
+            function = self.user_functions[name]
             if function.__module__ != as_functions.__module__:
                 return f"{inspect.getfile(function)}, line {inspect.getsourcelines(function)[1]}: "
         return ""
@@ -190,14 +224,21 @@ class Catalogue:
         return {key: value for key, value in found.items() if type(value) in (int, float, bool)}
 
     def call(
-        self, kind: str, name: Any, arguments: Mapping[str, Any], key: str, **context: Any
+        self,
+        kind: str,
+        name: Any,
+        arguments: Mapping[str, Any],
+        key: str,
+        *,
+        rounds: int | str,
+        within: ActionSet | None = None,
+        offers: Mapping[str, Any] | None = None,
     ) -> Any:
-        """Call the function at the config's `key`. `context` has `rounds`, and maybe `within`.
+        """Call the function at the config's `key`, in a run of so many `rounds`.
 
-        It may also have `offers`: values for those arguments that the function names, and the
-        config does not give.
+        `offers` has values for those arguments that the function names, and the config lacks.
+        Before the run's length is known, as for a source of data, `rounds` is `ALL_ROUNDS`.
         """
-        offers = context.pop("offers", {})
         with blame(f"{key}.name" if kind != "gate" else key):
             function = self.find(kind, name)
         parameters = _parameters(function)
@@ -210,53 +251,36 @@ class Catalogue:
                 raise BadInput(f"{where}: give the set once, as `within` beside `player`.")
             if argument not in named and not takes_any:
                 raise BadInput(f"{where}: {unknown(f'argument of {name}', argument, named)}")
-            given[argument] = self._value(value, where, context)
+            given[argument] = self._value(value, where, rounds, within)
             with blame(where, ValueError, TypeError):
                 if argument == "learning_rate":
                     _check_rate(given[argument], named.get(argument))
                 _check_like_default(argument, given[argument], named.get(argument))
-                self._check_range(name, argument, given[argument], where, context["rounds"])
-        given = {k: v for k, v in offers.items() if k in named and v is not None} | given
-        if "within" in parameters and context.get("within") is not None:
-            given["within"] = context["within"]
+                # Format 1 checked no range, and its monitors are built even to predict.
+                is_excused = self.first_format == 1 and ".monitor" in key
+                has_range = name.startswith("optax.") or argument == "learning_rate"
+                if has_range and not is_excused and isinstance(rounds, int):
+                    _check_range(argument, given[argument], rounds)
+        given = {k: v for k, v in (offers or {}).items() if k in named and v is not None} | given
+        if "within" in parameters and within is not None:
+            given["within"] = within
         for argument, p in parameters.items():
             is_needed = p.default is p.empty and p.kind not in (p.VAR_KEYWORD, p.VAR_POSITIONAL)
             if is_needed and argument not in given:
                 where = argument if argument == "within" else f"{key}.{argument}"
                 raise BadInput(f"{where}: {name} needs this key.")
-        with blame(key, *([Exception] if name in self.own else [ValueError, TypeError])):
+        with blame(key, *([Exception] if name in self.user_functions else [ValueError, TypeError])):
             return function(**given)
 
-    def _check_range(self, name: str, argument: str, value: Any, key: str, rounds: int) -> None:
-        allowed = ranges.range_of(name, argument) if name.startswith("optax.") else None
-        allowed = ranges.NOT_NEGATIVE if argument == "learning_rate" else allowed
-        if allowed is None:
-            return
-        values = ranges.values_taken(value, rounds)
-        fault = ranges.fault_in(
-            f"{argument}'s schedule" if callable(value) else argument, values, allowed
-        )
-        if fault and self.first_format != 1:
-            raise ValueError(fault)
-        if fault:
-            self.excuse(f"{key}: {fault}")
-        elif allowed is ranges.MOMENTUM and (values < 0).any():
-            self.warn(f"{key} is negative, so each step turns against those before it.")
-
-    def _value(self, value: Any, key: str, context: dict[str, Any]) -> Any:
+    def _value(self, value: Any, key: str, rounds: int | str, within: ActionSet | None) -> Any:
         if isinstance(value, dict) and "name" in value:
             arguments = {k: v for k, v in value.items() if k != "name"}
-            return self.call(
-                "monitor" if key.endswith(".monitor") else "schedule or player",
-                value["name"],
-                arguments,
-                key,
-                **context,
-            )
+            kind = "monitor" if key.endswith(".monitor") else "schedule or player"
+            return self.call(kind, value["name"], arguments, key, rounds=rounds, within=within)
         if isinstance(value, str) and key.endswith((".player", ".monitor")):
-            return self.call(key.rpartition(".")[2], value, {}, key, **context)
+            return self.call(key.rpartition(".")[2], value, {}, key, rounds=rounds, within=within)
         if isinstance(value, list):
-            return [self._value(v, f"{key}.{i}", context) for i, v in enumerate(value)]
+            return [self._value(v, f"{key}.{i}", rounds, within) for i, v in enumerate(value)]
         if isinstance(value, str):
-            return context["rounds"] if value == ALL_ROUNDS else self.own.get(value, value)
+            return rounds if value == ALL_ROUNDS else self.user_functions.get(value, value)
         return value
