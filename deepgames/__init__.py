@@ -25,8 +25,8 @@ from deepgames.network.frozen import freeze
 from deepgames.network.layer import Layer
 from deepgames.network.zanni import Gate
 from deepgames.players.nprop_optimiser import nprop_optimiser
-from deepgames.reading.merging import merge_seen
 from deepgames.reading.reading import Reading, read
+from deepgames.reading.signals import merge_seen
 from deepgames.units.alarm import Seen
 from deepgames.units.custom_maps import map_regret, track_maps
 from deepgames.units.layout import roster

@@ -22,7 +22,7 @@ from scipy import stats
 import deepgames as dg
 from deepgames import lab
 from deepgames.analysis.movement import JUDGED_KINDS, against_the_rest, movements, suspects
-from deepgames.lab.config.warmup_decay import warmup_decay
+from deepgames.lab.config.built_ins import warmup_decay
 from deepgames.network.stock.transformer import Transformer
 from deepgames.units.ledger import accounts
 

@@ -1,7 +1,8 @@
-"""Work that must stay rare, or stay apart, under `vmap`: over a stack's layers, units or seeds."""
+"""Rare work and factorisations, kept rare and safe under `vmap` over layers, units or seeds."""
 
+import contextlib
 from collections.abc import Callable
-from typing import TypeVar
+from typing import Any, TypeVar
 
 import jax
 import jax.numpy as jnp
@@ -9,6 +10,7 @@ from jax import Array
 from jax.custom_batching import custom_vmap
 from jax.extend import core
 from jaxtyping import PyTree
+from threadpoolctl import threadpool_limits
 
 from deepgames._xla.jaxprs import Program, evaluate, function_name
 
@@ -98,3 +100,14 @@ def map_layers(rule: Callable[..., T]) -> Callable[..., T]:
         return jax.tree.unflatten(jax.tree.structure(shapes), results)
 
     return mapped
+
+
+def one_lapack_thread() -> contextlib.AbstractContextManager[Any]:
+    """OpenBLAS's workers spin for a tenth of a second after each call, which slows whole rounds.
+
+    Its rounding also depends on their number, so a replay must be limited as its run was.
+    """
+    # JAX calls SciPy's LAPACK, which is slow to import and can be limited only once loaded.
+    import scipy.linalg  # noqa: F401
+
+    return threadpool_limits(1, user_api="blas")

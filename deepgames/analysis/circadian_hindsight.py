@@ -11,15 +11,14 @@ from jax import Array
 from jax.typing import ArrayLike
 
 from deepgames._xla.compiling import quick_jit
-from deepgames.analysis.bracket import Bracket, warn_if_not_convex
+from deepgames.analysis.finite_games import HostHistory, met_by, read_history
 from deepgames.analysis.gaps import Units, chosen_units
-from deepgames.analysis.histories import HostHistory, met_by, read_history
 from deepgames.analysis.linearised import Explicit, Linearised
-from deepgames.analysis.search import Goal, Room, check_effort
+from deepgames.analysis.search import Bracket, Goal, Room, check_effort, warn_if_not_convex
 from deepgames.analysis.solver import Problem, solve
 from deepgames.game.circadian import Actions, CircadianGame, Metrics
 from deepgames.game.forecaster import NAME, SleepyForecaster, advice
-from deepgames.units.convex import known_convex
+from deepgames.units.checks import known_convex
 from deepgames.units.layout import roster
 from deepgames.units.trees import Inputs, Targets, Tracked
 

@@ -10,7 +10,7 @@ from jax import Array
 
 from deepgames._xla.compiling import quick_jit
 from deepgames.analysis.linearised import flat_outputs, shaped_outputs
-from deepgames.units.convex import is_known_convex
+from deepgames.units.checks import is_known_convex
 from deepgames.units.layout import Matrix
 from deepgames.units.ledger import ByIdentity
 from deepgames.units.sets import ActionSet

@@ -12,8 +12,9 @@ from jaxtyping import PyTree
 
 from deepgames._xla.compiling import is_brief, quick_jit
 from deepgames._xla.products import inner
-from deepgames.analysis.bracket import Bracket, warn_if_not_convex
-from deepgames.analysis.chunks import (
+from deepgames.analysis.responses import Radii, Responses, outside, squared_reach
+from deepgames.analysis.search import Bracket, Goal, check_effort, warn_if_not_convex
+from deepgames.analysis.streamed import (
     chunk_size,
     chunk_table,
     chunks,
@@ -21,8 +22,6 @@ from deepgames.analysis.chunks import (
     count_outputs,
     weighted_loss,
 )
-from deepgames.analysis.responses import Radii, Responses, outside, squared_reach
-from deepgames.analysis.search import Goal, check_effort
 from deepgames.game.zannis import zanni_utilities
 from deepgames.network.frozen import Frozen
 from deepgames.units.checks import is_traced, unknown

@@ -11,7 +11,7 @@ import numpy as np
 from jax import Array
 
 from deepgames._xla.compiling import is_brief, quick_jit
-from deepgames.network.passes import run_pass
+from deepgames.network.layer import run_pass
 from deepgames.reading.observing import with_shares
 from deepgames.reading.watching import SwitchWatcher
 from deepgames.units.checks import require_count

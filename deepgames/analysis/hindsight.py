@@ -7,11 +7,10 @@ import jax
 from jaxtyping import PyTree
 
 from deepgames._xla.compiling import quick_jit
-from deepgames.analysis.bracket import Bracket, warn_if_not_convex
 from deepgames.analysis.circadian_hindsight import circadian_regret
 from deepgames.analysis.gaps import Units
 from deepgames.analysis.recording import Recording, Round
-from deepgames.analysis.search import Goal, check_effort
+from deepgames.analysis.search import Bracket, Goal, check_effort, warn_if_not_convex
 from deepgames.game.circadian import CircadianGame
 from deepgames.game.forecaster import SleepyForecaster
 from deepgames.game.game import Game, require_game

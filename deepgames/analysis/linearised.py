@@ -11,8 +11,7 @@ from jax.flatten_util import ravel_pytree
 from jaxtyping import PyTree
 
 from deepgames._xla.compiling import quick_jit
-from deepgames.reading.graph import Node
-from deepgames.reading.running import Arrays, Notes, Runner
+from deepgames.reading.graph import Arrays, Node, Notes, Runner
 from deepgames.reading.signals import Signals, signals_of
 from deepgames.reading.trace import Trace
 from deepgames.units.layout import LayerEntry, Matrix, Roster

@@ -18,8 +18,7 @@ from deepgames.game.game import Game, require_game, training_pass
 from deepgames.game.state import GameState
 from deepgames.monitors.exp3_exp4 import Policy
 from deepgames.monitors.interface import Context, require_arm
-from deepgames.network.layer import Cue, Override
-from deepgames.network.passes import Pass, Script
+from deepgames.network.layer import Cue, Override, Pass, Script
 from deepgames.units.checks import require_count
 from deepgames.units.sums import Sum
 from deepgames.units.trees import Inputs

@@ -11,7 +11,6 @@ from jax import Array
 from jaxtyping import PyTree
 
 from deepgames._xla.products import inner
-from deepgames.analysis.bracket import Bracket, joined
 from deepgames.analysis.gaps import Units, chosen_units
 from deepgames.analysis.linearised import (
     MOST_FACTORED_OUTPUTS,
@@ -21,7 +20,7 @@ from deepgames.analysis.linearised import (
     room_for_slopes,
     write_rows,
 )
-from deepgames.analysis.search import Goal, Room
+from deepgames.analysis.search import Bracket, Goal, Room, joined
 from deepgames.analysis.solver import Problem, solve
 from deepgames.analysis.streamed import Case, Products, solve_streamed
 from deepgames.game.accumulation import NOT_IN_PARTS
@@ -29,9 +28,8 @@ from deepgames.game.batches import without_padding
 from deepgames.game.game import Game, as_each_layer_saw_it, training_pass
 from deepgames.game.state import GameState
 from deepgames.network.models import BareLoss
-from deepgames.units.layout import by_layer
+from deepgames.units.layout import by_layer, matrix_of
 from deepgames.units.memory import readable, size_in_bytes
-from deepgames.units.on_host import matrix_of
 from deepgames.units.trees import Batch, Inputs, Outputs, Params, batch_size
 
 

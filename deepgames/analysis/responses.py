@@ -11,14 +11,6 @@ from jax import Array
 
 from deepgames._xla.compiling import is_brief, quick_jit
 from deepgames._xla.products import inner
-from deepgames.analysis.bracket import Bracket, joined
-from deepgames.analysis.chunks import (
-    chunk_size,
-    chunks,
-    count_examples,
-    count_outputs,
-    weighted_loss,
-)
 from deepgames.analysis.linearised import (
     MOST_FACTORED_OUTPUTS,
     Linearised,
@@ -26,12 +18,20 @@ from deepgames.analysis.linearised import (
     linearise,
     room_for_slopes,
 )
-from deepgames.analysis.search import Goal, Room
+from deepgames.analysis.search import Bracket, Goal, Room, joined
 from deepgames.analysis.solver import Problem, solve
-from deepgames.analysis.streamed import Case, Products, solve_streamed
-from deepgames.units.layout import Layout, Matrix, by_layer, roster
+from deepgames.analysis.streamed import (
+    Case,
+    Products,
+    chunk_size,
+    chunks,
+    count_examples,
+    count_outputs,
+    solve_streamed,
+    weighted_loss,
+)
+from deepgames.units.layout import Layout, Matrix, by_layer, roster, with_units
 from deepgames.units.memory import device_memory
-from deepgames.units.on_host import with_units
 from deepgames.units.referee import Sets, sets_by_layer
 from deepgames.units.sets import ActionSet, is_outside
 from deepgames.units.trees import Apply, Batch, Error, Inputs, Params, Penalty

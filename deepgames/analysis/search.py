@@ -10,20 +10,67 @@ at once, with a step size and a stopping test for each.
 """
 
 import functools
+import warnings
+from collections.abc import Iterable, Mapping, Sequence
 from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
+from flax import struct
 from jax import Array
 
-from deepgames.analysis.bracket import IF_CONVEX, LOWER_ONLY, PROVED, Bracket
-from deepgames.units.checks import require_count, require_positive
-from deepgames.units.convex import is_known_convex
+from deepgames.units.checks import is_known_convex, require_count, require_positive
 from deepgames.units.layout import Matrix
 from deepgames.units.ledger import support_by_unit
 from deepgames.units.sets import ActionSet, norm
 from deepgames.units.trees import Error, Penalty
+
+PROVED, IF_CONVEX, LOWER_ONLY = "proved", "if convex", "lower end only"
+
+
+class Bracket(struct.PyTreeNode):
+    """For each of `units`, the true figure is from `lower` to `upper`.
+
+    `weights` attain the lower end, a column a unit. `closed` says that the ends agree to the
+    tolerance. For a layer as one player, the three arrays of figures have one entry.
+
+    The upper end needs a convex loss. `holds` is "proved" if the loss is known to be one, and "if
+    convex" if nothing was seen against that. It is "lower end only" if something was: `reason` then
+    says what, and `upper` is infinite.
+    """
+
+    units: Array | np.ndarray
+    lower: Array
+    upper: Array
+    closed: Array
+    weights: Matrix
+    holds: str = struct.field(pytree_node=False, default=IF_CONVEX)
+    reason: str | None = struct.field(pytree_node=False, default=None)
+
+
+def weakest(brackets: Iterable[Bracket]) -> tuple[str, str | None]:
+    """The label that all of `brackets` can share, with its reason."""
+    labels = [(PROVED, None), *((bracket.holds, bracket.reason) for bracket in brackets)]
+    return max(labels, key=lambda label: (PROVED, IF_CONVEX, LOWER_ONLY).index(label[0]))
+
+
+def joined(brackets: Sequence[Bracket]) -> Bracket:
+    """Those of different units of one layer as one, in NumPy."""
+    holds, reason = weakest(brackets)
+    alike = [bracket.replace(holds=holds, reason=reason) for bracket in brackets]
+    found = jax.tree.map(lambda *parts: np.concatenate(parts, axis=-1), *alike)
+    if holds != LOWER_ONLY:
+        return found
+    upper = np.where(np.isnan(found.upper), found.upper, np.inf)
+    return found.replace(upper=upper, closed=np.zeros_like(found.closed))
+
+
+def warn_if_not_convex(brackets: Mapping[str, Bracket]) -> None:
+    holds, reason = weakest(brackets.values())
+    if holds == LOWER_ONLY:
+        warnings.warn(f"There is no upper end, since {reason}.", stacklevel=3)
+
 
 BLENDS = (0.0, *(3.0**-k for k in range(8)))  # shares of the newest tangent that are tried
 GOLDEN = (5**0.5 - 1) / 2
@@ -66,7 +113,7 @@ class Cost(NamedTuple):
     rounding: Array
 
 
-class Progress(NamedTuple):
+class SearchState(NamedTuple):
     w: Matrix
     gradient: Matrix
     recent: Array  # [MEMORY, players]: smoothed costs of the points kept
@@ -172,10 +219,10 @@ class Search(NamedTuple):
         noise = 64 * (rounding + jnp.finfo(w.dtype).eps * (1 + self._dot(abs(slope), abs(w))))
         return cost < there - noise - 0.02 * (abs(cost) + abs(there))
 
-    def first(self) -> Progress:
+    def first(self) -> SearchState:
         start = jnp.asarray(self.room.start)
         ones = jnp.ones(len(self.room.paid), start.dtype)
-        return Progress(
+        return SearchState(
             w=start,
             gradient=0 * start,
             recent=jnp.tile(jnp.inf * ones, (MEMORY, 1)),
@@ -190,10 +237,10 @@ class Search(NamedTuple):
             turn=jnp.array(0, jnp.int32),
         )
 
-    def propose(self, s: Progress) -> Matrix:
+    def propose(self, s: SearchState) -> Matrix:
         return self._project(s.w - s.step * s.gradient)
 
-    def absorb(self, s: Progress, w: Matrix, found: Cost) -> Progress:
+    def absorb(self, s: SearchState, w: Matrix, found: Cost) -> SearchState:
         (gradient, cost, true_cost, rounding), dot = self._with_penalty(w, found), self._dot
         tangent = cost - dot(gradient, w), gradient
         rounding += 2 * jnp.finfo(w.dtype).eps * dot(abs(gradient), abs(w))  # of its offset
@@ -218,7 +265,7 @@ class Search(NamedTuple):
         # smoothing and forget the recent costs, which belong to the old function.
         left = jnp.maximum(upper + cost, 0)
         sharpen = kept & (left < true_cost - cost) & (s.smoothing > 100 * jnp.finfo(w.dtype).eps)
-        return Progress(
+        return SearchState(
             w=jnp.where(kept, w, s.w),
             gradient=jnp.where(kept, gradient, s.gradient),
             recent=jnp.where(sharpen, jnp.inf, jnp.where(kept, recent, s.recent)),
@@ -233,19 +280,19 @@ class Search(NamedTuple):
             turn=s.turn + 1,
         )
 
-    def _closed(self, s: Progress) -> Array:
+    def _closed(self, s: SearchState) -> Array:
         floor = 8 * s.rounding + 100 * jnp.finfo(s.w.dtype).eps
         width = self.goal.tolerance * jnp.abs(s.lower) + floor
         return (s.upper - s.lower <= width) & jnp.isfinite(s.lower)
 
-    def is_open(self, s: Progress) -> Array:
+    def is_open(self, s: SearchState) -> Array:
         goal, lower = self.goal, self.goal.worth * s.lower
         best = jnp.max(jnp.where(jnp.isnan(lower), -jnp.inf, lower))
         bar = jnp.fmax(goal.bar, jnp.where(lower < best, goal.slack * best, -jnp.inf))
         is_done = self._closed(s) | (goal.worth * s.upper <= bar)
         return (s.turn == 0) | ((s.turn <= goal.iterations) & ~jnp.all(is_done))
 
-    def ends(self, s: Progress) -> tuple[Array, ...]:
+    def ends(self, s: SearchState) -> tuple[Array, ...]:
         """A bracket's figures, and whether the cost was ever below a tangent."""
         upper = jnp.maximum(s.upper, s.lower) + s.rounding
         return s.lower - s.rounding, upper, self._closed(s), s.best, s.has_crossed.any()

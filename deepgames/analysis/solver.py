@@ -10,10 +10,9 @@ import numpy as np
 from jax import Array
 
 from deepgames._xla.compiling import quick_jit
-from deepgames.analysis.bracket import Bracket
 from deepgames.analysis.convexity import doubt_about_error, doubt_about_penalty
 from deepgames.analysis.linearised import Linearised, flat_outputs, shaped_outputs
-from deepgames.analysis.search import Cost, Goal, Progress, Room, Search, as_bracket
+from deepgames.analysis.search import Bracket, Cost, Goal, Room, Search, SearchState, as_bracket
 from deepgames.units.layout import Matrix
 from deepgames.units.ledger import ByIdentity
 from deepgames.units.sets import ActionSet
@@ -83,7 +82,7 @@ def _solve(
         both = jax.vmap(one_player, (2, 1, 0), 1)(change, shares, smoothing)
         return jnp.sum(both[0]), both
 
-    def advance(s: Progress) -> Progress:
+    def advance(s: SearchState) -> SearchState:
         w = search.propose(s)
         gradient, both = jax.grad(costs, has_aux=True)(w, s.smoothing)
         return search.absorb(s, w, Cost(gradient, both[0], both[1], rounding.astype(w.dtype)))

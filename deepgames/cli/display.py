@@ -13,7 +13,7 @@ from rich.table import Table
 
 from deepgames.lab.runs import Run
 from deepgames.lab.store import formatting
-from deepgames.lab.store.escaping import printable
+from deepgames.lab.store.folder import printable
 from deepgames.lab.store.formatting import number, percent
 from deepgames.lab.store.results import summarise
 from deepgames.lab.train.loop import OnProgress

@@ -11,7 +11,6 @@ import typer
 
 from deepgames import lab
 from deepgames.cli import display
-from deepgames.cli.cache import use_compilation_cache
 from deepgames.cli.common import (
     AcceptChanges,
     ConfigName,
@@ -23,14 +22,72 @@ from deepgames.cli.common import (
     plain_errors,
     show_report,
 )
-from deepgames.cli.export import WhichCheckpoint, export
-from deepgames.cli.hosts import join_hosts
-from deepgames.cli.race import conclude_race, race
+from deepgames.cli.startup import join_hosts, use_compilation_cache
+from deepgames.lab import exporting
 from deepgames.lab.config.catalogue import BUILT_INS, Catalogue
 from deepgames.lab.config.loading import parse_overrides, presets
 from deepgames.lab.data.load import READERS
 from deepgames.lab.predicting import write_predictions
+from deepgames.lab.store.formatting import race_tables
 from deepgames.lab.train.placement import is_writer
+
+WhichCheckpoint = Annotated[
+    str, typer.Option(help="Whose weights to use: last, best, or a kept checkpoint's round.")
+]
+
+
+def export(
+    folder: Folder,
+    out: Annotated[Path, typer.Option(help="A new file, such as model.safetensors.")],
+    checkpoint: WhichCheckpoint = "last",
+) -> None:
+    """Write a run's weights and batch statistics as safetensors, which plain Flax can load."""
+    with plain_errors():
+        display.say(f"The weights are in {exporting.export(folder, out, checkpoint=checkpoint)}")
+
+
+def conclude_race(results: pd.DataFrame) -> None:
+    about, folder = results.attrs, Path(results.attrs["folder"])
+    if about["status"] == "interrupted":
+        exit_interrupted(folder)
+    if is_writer():
+        for table in race_tables(results):
+            display.show_table(table)
+        notes = [f"Note: {text}" for text in about["cautions"]]
+        for lines in filter(None, [[about["method"]], about["findings"], notes]):
+            display.say("\n".join(lines) + "\n")
+        display.say(f"Results are in {folder}")
+        show_report(folder)
+    raise typer.Exit(0 if results["validation_loss"].notna().any() else 1)
+
+
+def race(
+    config: ConfigName,
+    overrides: Overrides = None,
+    against: Annotated[
+        str | None, typer.Option(help="Rivals, as NAME,NAME: adamw, sgd, muon, soap or any player.")
+    ] = None,
+    trials: Annotated[int | None, typer.Option(help="Trials a player. By default, 10.")] = None,
+    seeds: Annotated[int | None, typer.Option(help="Fresh seeds. By default, 5.")] = None,
+    out: Out = None,
+    plugins: Plugins = None,
+) -> None:
+    """Tune the config's player and its rivals equally, and compare them on fresh seeds."""
+    with plain_errors():
+        changes = parse_overrides(overrides or [])
+        with display.progress_bar() as advance:
+            results = lab.race(
+                config,
+                against,
+                trials=trials,
+                seeds=seeds,
+                overrides=changes,
+                out=out,
+                plugins=plugins or [],
+                on_progress=advance,
+            )
+        conclude_race(results)
+
 
 app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False)
 

@@ -10,8 +10,8 @@ from jax import Array
 from jaxtyping import PyTree
 
 from deepgames.game.state import GameState, Observation, round_keys
-from deepgames.reading.merging import rows_together, sampled
 from deepgames.reading.pooling import why_not_a_mean
+from deepgames.reading.signals import rows_together, sampled
 from deepgames.reading.trace import Trace
 from deepgames.units.alarm import Seen
 from deepgames.units.sums import wide

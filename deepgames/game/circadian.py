@@ -12,13 +12,13 @@ from jax import Array
 from jax.typing import ArrayLike
 
 from deepgames.game.rules import agreed_sets, check_early
+from deepgames.units.assignment import Players, assign_players
 from deepgames.units.checks import is_traced, unknown
 from deepgames.units.layout import roster
 from deepgames.units.ledger import track_regret
 from deepgames.units.linear_maps import track_linear_regret
 from deepgames.units.population import per_unit
 from deepgames.units.referee import Sets, referee, start_within
-from deepgames.units.seating import Players, seat
 from deepgames.units.sets import ActionSet, Simplex
 from deepgames.units.trees import Inputs, OptState, Params
 
@@ -153,7 +153,7 @@ class CircadianGame:
     def action_sets(self, actions: Actions) -> dict[str, ActionSet | None]:
         """The set in which each player of `actions` plays, or None if it has none."""
         return agreed_sets(
-            seat(self.player, roster(actions), actions), self.within, roster(actions)
+            assign_players(self.player, roster(actions), actions), self.within, roster(actions)
         )
 
     def _links(self, actions: Actions) -> optax.GradientTransformationExtraArgs:

@@ -13,38 +13,50 @@ from jaxtyping import PyTree
 
 from deepgames._xla.windows import bind_for_a_scan
 from deepgames.game.accumulation import observe_in_parts, require_a_mean
-from deepgames.game.added_losses import (
+from deepgames.game.batches import (
     Penalties,
     SownLosses,
     carried_collections,
+    one_loss_an_example,
+    real_mean,
     sown_loss,
     weights_by_collection,
     with_penalties,
+    without_padding,
 )
-from deepgames.game.batches import one_loss_an_example, real_mean, without_padding
 from deepgames.game.monitoring import choices, teach_monitors
-from deepgames.game.moving import Links, Turns, chain_of_links, move_at_once, move_in_turn
-from deepgames.game.rules import NOT_IN_TURN, agreed_sets, check_early, needs_reading, players_in
+from deepgames.game.rules import (
+    NOT_IN_TURN,
+    Links,
+    Turns,
+    agreed_sets,
+    chain_of_links,
+    check_early,
+    move_at_once,
+    move_in_turn,
+    needs_reading,
+    players_in,
+)
 from deepgames.game.state import GameState, Observation, round_keys
-from deepgames.network.layer import Moves
-from deepgames.network.models import BareLoss, as_model
-from deepgames.network.passes import (
+from deepgames.network.layer import (
+    Moves,
     Pass,
     Script,
     script_of,
 )
+from deepgames.network.models import BareLoss, as_model
 from deepgames.reading.dividing import divide
 from deepgames.reading.observing import observe
 from deepgames.reading.reading import Found, require_scalar
 from deepgames.reading.trace import Trace
+from deepgames.units.assignment import Assignment, Players, assign_players, signals_of
 from deepgames.units.checks import require_count
 from deepgames.units.description import without_descriptions
 from deepgames.units.layout import Overrides, Roles, Roster, path_names, roster
-from deepgames.units.packing import packed
 from deepgames.units.population import require_fit_for
 from deepgames.units.referee import Sets, start_within
-from deepgames.units.seating import Players, Seating, seat, signals_of
 from deepgames.units.sets import ActionSet
+from deepgames.units.stacks import packed
 from deepgames.units.stand_ins import evaluation_weights
 from deepgames.units.sums import Sum
 from deepgames.units.trees import Batch, Error, Inputs, Outputs, Params, Variables
@@ -167,7 +179,7 @@ class Game:
 
     def action_sets(self, state: GameState) -> dict[str, ActionSet | None]:
         """The set in which each layer of `state` plays, or None if it has none."""
-        return agreed_sets(seating_of(self, state), self.within, self.roster(state))
+        return agreed_sets(assignment_of(self, state), self.within, self.roster(state))
 
     def init(
         self,
@@ -218,7 +230,7 @@ class Game:
         )
         if needs_reading(self.player):
             check_early(players_in(self, state), self.within, self.in_turn)
-        require_fit_for(seating_of(self, state), params)
+        require_fit_for(assignment_of(self, state), params)
         params = start_within(params, self.action_sets(state), layout=division)
         links = without_descriptions(links_of(self, state).init(params))
         return state.replace(params=params, links=links)
@@ -327,19 +339,19 @@ class Game:
                 jnp.where(is_real, observed.examples * packed(observed.seen.shares), 0)
             ),
         )
-        scopes = {own.scope for own in seating_of(self, state).descriptions.values()}
+        scopes = {own.scope for own in assignment_of(self, state).descriptions.values()}
         if observed.mask is None or (not state.collections and scopes == {"unit"}):
             return after
         # These would change even in a round of nothing but padding.
         return jax.tree.map(lambda new, old: jnp.where(is_real, new, old), after, state)
 
 
-def seating_of(game: Game, state: GameState) -> Seating:
-    return seat(players_in(game, state), game.roster(state), state.params)
+def assignment_of(game: Game, state: GameState) -> Assignment:
+    return assign_players(players_in(game, state), game.roster(state), state.params)
 
 
 def links_of(game: Game, state: GameState) -> Links:
-    if game.in_turn and seating_of(game, state).is_one_whole:
+    if game.in_turn and assignment_of(game, state).is_one_whole:
         raise ValueError(NOT_IN_TURN)
     return chain_of_links(players_in(game, state), game.within, game.track, state)
 
@@ -396,7 +408,7 @@ def _observe_at_once(
     def total_error(nudges: Script) -> Array:
         return jnp.sum(game.error(training_pass(game, state, x, mask, nudges).outputs, y))
 
-    needs = signals_of(seating_of(game, state).descriptions.values())
+    needs = signals_of(assignment_of(game, state).descriptions.values())
     _, (figures, losses, forward), grads, seen = observe(
         trace, state.division, objective, state.params, x, needs, mask, bind_for_a_scan
     )

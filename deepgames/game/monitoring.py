@@ -8,8 +8,7 @@ from flax import traverse_util
 from jax import Array
 
 from deepgames.monitors.interface import Choice
-from deepgames.network.layer import MONITORS, Cue, monitor_slot
-from deepgames.network.passes import Calls, Pass, Script
+from deepgames.network.layer import MONITORS, Calls, Cue, Pass, Script, monitor_slot
 from deepgames.units.trees import Variables
 
 

@@ -8,6 +8,7 @@ from deepgames.game.circadian import CircadianGame, CircadianState
 from deepgames.game.game import Game, require_game
 from deepgames.game.rules import players_in
 from deepgames.game.state import GameState
+from deepgames.units.assignment import assign_players
 from deepgames.units.description import Figure, Guarantee
 from deepgames.units.layout import layout_of, roster
 from deepgames.units.ledger import (
@@ -18,15 +19,14 @@ from deepgames.units.ledger import (
     per_waking_round,
     regret_multiple,
 )
-from deepgames.units.packing import unpacked
 from deepgames.units.population import PopulationState, unit_axes
-from deepgames.units.seating import seat
+from deepgames.units.stacks import unpacked
 from deepgames.units.trees import OptState, Tracked, find_states
 
 
 def guarantees(game: Game | CircadianGame, state: Tracked) -> dict[str, Guarantee | None]:
     """What each layer's player promises of its regret, if anything."""
-    found = seat(
+    found = assign_players(
         players_in(game, state), roster(state.params, layout=layout_of(state, None)), state.params
     ).descriptions
     return {name: description.guarantee for name, description in found.items()}

@@ -8,7 +8,7 @@ from jax import Array
 
 from deepgames.network.layer import Moves
 from deepgames.units.alarm import Seen
-from deepgames.units.layout import Division
+from deepgames.units.layout import UnitLayout
 from deepgames.units.sums import Sum
 from deepgames.units.trees import Batch, OptState, Params, Updates, Variables
 
@@ -33,7 +33,7 @@ class GameState(struct.PyTreeNode):
     rounds: Array
     examples: Sum
     awake_examples: Sum  # Σ over examples of the share of a unit's components awake; packed
-    division: Division = struct.field(pytree_node=False)
+    division: UnitLayout = struct.field(pytree_node=False)
 
     @property
     def variables(self) -> Variables:

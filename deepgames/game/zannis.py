@@ -14,7 +14,7 @@ from jax import Array
 from jax.flatten_util import ravel_pytree
 from jaxtyping import PyTree
 
-from deepgames.game.added_losses import Penalties
+from deepgames.game.batches import Penalties
 from deepgames.game.game import Game
 from deepgames.game.state import GameState, round_keys
 from deepgames.network.frozen import Frozen, freeze

@@ -1,20 +1,81 @@
 """Continuing a prompt with a model that was trained on text."""
 
-from collections.abc import Callable, Mapping
-from typing import Annotated, Any
+import os
+from collections.abc import Callable, Mapping, Sequence
+from pathlib import Path
+from typing import Annotated, Any, TypeGuard
 
 import numpy as np
 import pandas as pd
 import pydantic
 
 from deepgames.lab.config.bad_input import BadInput, blame
-from deepgames.lab.config.data_keys import DataConfig
 from deepgames.lab.config.loading import validated
-from deepgames.lab.config.sections import Count, Section, Seed
-from deepgames.lab.data.prompts import as_text, is_file, read_prompt
+from deepgames.lab.config.schema import Count, DataConfig, Keys, Seed
+from deepgames.lab.data.files import read_text
+from deepgames.lab.data.tasks import require_in_vocabulary
+from deepgames.lab.data.text import ID_FILES, read_bytes, read_ids, require_room
+
+Prompt = str | Path | Sequence[int] | np.ndarray  # text, a file, or ids
 
 
-class Sampling(Section):
+def is_file(prompt: Prompt) -> TypeGuard[str | Path]:
+    return isinstance(prompt, Path) or (isinstance(prompt, str) and os.path.isfile(prompt))
+
+
+def _ids(prompt: Prompt, config: DataConfig) -> np.ndarray:
+    if is_file(prompt) and Path(prompt).suffix.lower() in ID_FILES:
+        return read_ids(Path(prompt), config)[:]
+    text: object = read_text(Path(prompt), None) if is_file(prompt) else prompt
+    if isinstance(text, str):
+        is_ids = all(word.isdecimal() and len(word) < 12 for word in text.split())
+        text = np.array(text.split(), np.int64) if is_ids else None
+    ids = np.asarray(text)
+    if ids.ndim != 1 or (ids.size and ids.dtype.kind not in "iu"):
+        raise ValueError("the run was trained on token ids. Give a list of them, such as 5 0 17.")
+    return ids
+
+
+def _characters(text: str, characters: list[str]) -> np.ndarray:
+    numbers = {character: number for number, character in enumerate(characters)}
+    if new := [character for character in text if character not in numbers]:
+        raise ValueError(f"it has the character {new[0]!r}, which the run's text did not.")
+    return np.array([numbers[character] for character in text], np.int32)
+
+
+def read_prompt(prompt: Prompt, known: Mapping[str, Any], config: DataConfig) -> np.ndarray:
+    kind = known["reading"]["tokens"]
+    if isinstance(prompt, Path) and prompt.is_fifo():  # a pipe can be neither mapped nor sized
+        prompt = prompt.read_text(config.encoding or "utf-8-sig")
+    if is_file(prompt):
+        require_room([Path(prompt)], kind)
+    if kind == "ids":
+        require_in_vocabulary(found := _ids(prompt, config), known["outputs"], "prompt")
+    elif not isinstance(prompt, str | Path):
+        raise ValueError(f"give text, or the path of a file, not a {type(prompt).__name__}.")
+    elif kind == "characters":
+        text = read_text(Path(prompt), config.encoding) if is_file(prompt) else prompt
+        found = _characters(str(text), known["classes"])
+    elif is_file(prompt):
+        found = read_bytes(Path(prompt))[:]
+    else:
+        found = np.frombuffer(str(prompt).encode(), np.uint8)
+    if not len(found):
+        raise ValueError("it is empty. Give at least one token to go on from.")
+    return found
+
+
+def as_text(ids: np.ndarray, known: Mapping[str, Any]) -> str:
+    """Bytes that are not UTF-8 become U+FFFD. Ids are written out, with spaces between."""
+    kind = known["reading"]["tokens"]
+    if kind == "bytes":
+        return ids.astype(np.uint8).tobytes().decode(errors="replace")
+    if kind == "characters":
+        return "".join(known["classes"][number] for number in ids)
+    return " ".join(map(str, ids))
+
+
+class Sampling(Keys):
     length: Count = 200
     temperature: Annotated[float, pydantic.Field(ge=0)] = 1.0
     seed: Seed = 0

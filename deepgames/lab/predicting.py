@@ -13,7 +13,7 @@ import pandas as pd
 import scipy.sparse
 
 from deepgames.analysis.linearised import flat_outputs
-from deepgames.game.added_losses import carried_collections, weights_by_collection
+from deepgames.game.batches import carried_collections, weights_by_collection
 from deepgames.lab.build.setup import blank_inputs, build_setup
 from deepgames.lab.build.task import CLASS, TOKENS
 from deepgames.lab.config.bad_input import BadInput
@@ -22,8 +22,13 @@ from deepgames.lab.config.loading import load_config
 from deepgames.lab.continuing import continued
 from deepgames.lab.data.new_rows import prepare_rows
 from deepgames.lab.store.checkpoints import choose_checkpoint
-from deepgames.lab.store.escaping import printable, without_formulas
-from deepgames.lab.store.folder import read_summary, require_new_file, write_whole
+from deepgames.lab.store.folder import (
+    printable,
+    read_summary,
+    require_new_file,
+    without_formulas,
+    write_whole,
+)
 from deepgames.lab.store.reopening import read_preprocessing, require_unedited
 from deepgames.units.trees import Inputs, Outputs, batch_size
 

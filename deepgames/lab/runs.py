@@ -19,15 +19,15 @@ from deepgames.lab.config.loading import ConfigLike
 from deepgames.lab.config.plugins import naming
 from deepgames.lab.data.arrays import write_npz
 from deepgames.lab.store.folder import LOCK, read_summary, refuse_existing
+from deepgames.lab.store.history import require_tensorboard
 from deepgames.lab.store.origins import keep_origins, load_origins
 from deepgames.lab.store.reopening import require_changeable, with_kept_data
-from deepgames.lab.store.tensorboard import require_tensorboard
 from deepgames.lab.train.grouping import Family, families
 from deepgames.lab.train.launch import held, new_folder, play_all, recover
 from deepgames.lab.train.loop import OnProgress
 from deepgames.lab.train.placement import is_writer
 from deepgames.lab.train.recorder import Recorder
-from deepgames.lab.train.stopping import require_validation
+from deepgames.lab.train.summaries import require_validation
 
 TARGET = "(target)"  # the column that holds y, when x is a data frame
 

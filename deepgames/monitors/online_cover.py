@@ -9,7 +9,7 @@ import optax
 from jax import Array
 
 from deepgames.monitors.interface import Choice, Context, Monitor, sample, scaling, with_bias
-from deepgames.monitors.ridge import Ridge
+from deepgames.monitors.ridge_bandits import Ridge
 from deepgames.units.checks import require, require_count, require_positive
 
 

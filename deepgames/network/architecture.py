@@ -15,7 +15,7 @@ INPUT = "input"
 
 
 @dataclasses.dataclass(frozen=True)
-class Node:
+class Wiring:
     """Joins its sources, applies `affine` if it has one, adds `plus`, and then its gates."""
 
     name: str
@@ -30,7 +30,7 @@ def _flat(values: Array) -> Array:
     return values.reshape(len(values), -1)
 
 
-def _join(node: Node, values: list[Array]) -> Array:
+def _join(node: Wiring, values: list[Array]) -> Array:
     values = [_flat(v) for v in values] if isinstance(node.affine, nn.Dense) else values
     if len(values) == 1:
         return values[0]
@@ -44,7 +44,7 @@ def _join(node: Node, values: list[Array]) -> Array:
 class Network(nn.Module):
     """Its output is the nodes named in `outputs`, flattened and side by side."""
 
-    nodes: Sequence[Node]
+    nodes: Sequence[Wiring]
     outputs: Sequence[str]
     dtype: DTypeLike | None = None  # in which to compute; parameters and outputs keep their own
     precision: str | None = None  # of the layers' matrix products

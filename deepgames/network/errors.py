@@ -11,8 +11,7 @@ import optax
 from jax import Array
 from jaxtyping import Float
 
-from deepgames.units.checks import is_traced
-from deepgames.units.convex import known_convex
+from deepgames.units.checks import is_traced, known_convex
 from deepgames.units.sets import Simplex
 
 __all__ = [

@@ -12,7 +12,7 @@ import flax.linen as nn
 import jax
 from jax import Array
 
-from deepgames.network.passes import Pass, Script, random_streams, run_pass
+from deepgames.network.layer import Pass, Script, random_streams, run_pass
 from deepgames.units.trees import Inputs, Outputs, Params, Variables, batch_size
 
 STATE = "state"  # the one collection of an NNX or Equinox model: all that changes but its weights
@@ -236,7 +236,7 @@ class BareLoss:
     takes_padding = False
     WHY = "a game made by from_loss cannot tell the model's outputs from the error"
 
-    def __init__(self, loss: Callable[[Params, Any, Array], Array]) -> None:
+    def __init__(self, loss: Callable[[Params, Inputs, Array], Outputs]) -> None:
         self.loss = loss
 
     def start(self, key: Array, x: Inputs) -> tuple[None, Variables]:

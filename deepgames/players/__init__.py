@@ -1,7 +1,6 @@
 """Learning rules. Each is an optax transformation, most of them on one vector."""
 
 from deepgames.players.adagrad import adagrad
-from deepgames.players.adamw import adamw
 from deepgames.players.affine_maps import affine_maps
 from deepgames.players.blum_mansour import blum_mansour
 from deepgames.players.coin_betting import coin_betting
@@ -14,13 +13,13 @@ from deepgames.players.nprop_spectral import nprop_spectral
 from deepgames.players.ogd import ogd, ogd_adaptive, ogd_sqrt
 from deepgames.players.one_sided_shampoo import one_sided_shampoo
 from deepgames.players.optimistic_ogd import optimistic_ogd
+from deepgames.players.plain import adamw, sgd
 from deepgames.players.regret_matching import (
     discounted_regret_matching_plus,
     predictive_regret_matching_plus,
     regret_matching,
     regret_matching_plus,
 )
-from deepgames.players.sgd import sgd
 from deepgames.players.soap import soap
 
 __all__ = [

@@ -54,7 +54,7 @@ class _Maps:
         return 2 * self.d**0.5
 
 
-class MapsState(NamedTuple):
+class AffineMapsState(NamedTuple):
     map: Array
     learner: OptState
     moment: Sum  # Σ g wᵀ
@@ -89,12 +89,12 @@ def affine_maps(within: ActionSet, learning_rate: float = 1.0) -> Player:
     def learner(d: int) -> Any:
         return ogd_adaptive(learning_rate, _Maps(d))
 
-    def start(w: Array) -> MapsState:
+    def start(w: Array) -> AffineMapsState:
         constant = jnp.concatenate([jnp.zeros(w.size**2, w.dtype), within.project(w) / radius])
         sums = [Sum.zeros(shape, w.dtype) for shape in [(w.size, w.size), w.shape, ()]]
-        return MapsState(constant, learner(w.size).init(constant), *sums)
+        return AffineMapsState(constant, learner(w.size).init(constant), *sums)
 
-    def move(g: Array, state: MapsState, w: Array) -> tuple[Array, MapsState]:
+    def move(g: Array, state: AffineMapsState, w: Array) -> tuple[Array, AffineMapsState]:
         moment = jnp.outer(g, w)
         gradient = jnp.concatenate([moment.ravel(), radius * g])
         drift = state.drift.add(inner(g, w) - inner(gradient, state.map))
@@ -105,12 +105,12 @@ def affine_maps(within: ActionSet, learning_rate: float = 1.0) -> Player:
         system = jnp.eye(w.size, dtype=w.dtype) - (1 - lean) * matrix
         play = within.project(_solve(system, (1 - lean) * radius * shift + lean * w))
         sums = state.moment.add(moment), state.gradients.add(g), drift
-        return play - w, MapsState(state.map + change, learnt, *sums)
+        return play - w, AffineMapsState(state.map + change, learnt, *sums)
 
-    def bound(state: MapsState, w: Array) -> Array:
+    def bound(state: AffineMapsState, w: Array) -> Array:
         return learner(w.size).bound(state.learner, state.map) + state.drift.value
 
-    def measured(state: MapsState, _: Array) -> Array:
+    def measured(state: AffineMapsState, _: Array) -> Array:
         external = jnp.trace(state.moment.value) + within.support(-state.gradients.value)
         return jnp.maximum(external, total_linear_regret(state.moment.value, within))
 

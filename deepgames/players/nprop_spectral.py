@@ -1,14 +1,22 @@
-"""NProp on a layer's inputs: steepest descent in the spectral norm of the change in its outputs."""
+"""NProp on a layer's inputs: steepest descent in the spectral norm of the change in its outputs.
+
+A matrix L whitens a layer's inputs: LᵀL is the inverse of their damped second moment X.
+Only L is kept. The moment X is a running mean, and L X Lᵀ = I, so a new sample is mixed in after
+whitening, where the matrix to factorise is near to I and float32 is enough.
+"""
 
 import math
 from typing import NamedTuple
 
+import jax
 import jax.numpy as jnp
 import optax
 from jax import Array
+from jax.typing import DTypeLike
+from jaxtyping import Float
 
-from deepgames._xla.batching import only_if
-from deepgames.players import whitening
+from deepgames._xla.batching import one_at_a_time, only_if
+from deepgames._xla.products import times
 from deepgames.players.muon import ADAMS_SIZE, newton_schulz
 from deepgames.players.ogd import rate_at
 from deepgames.players.plain import require_decays, require_weight_decay
@@ -17,16 +25,58 @@ from deepgames.units.description import Description
 from deepgames.units.layout import Matrix
 from deepgames.units.player import Player
 from deepgames.units.scopes import layer_player
+from deepgames.units.stacks import Matrices
 from deepgames.units.sums import wide
+
+# Many inputs are cut into equal blocks, and moments between blocks are ignored.
+Whitener = Float[Array, "groups blocks side side"]
+
+
+def _identity(groups: int, d: int, max_side: int, dtype: DTypeLike) -> Whitener:
+    blocks = -(-d // max_side)
+    side = -(-d // blocks)
+    return jnp.broadcast_to(jnp.eye(side, dtype=dtype), (groups, blocks, side, side))
+
+
+def _in_blocks(stack: Matrices, like: Whitener) -> Float[Array, "groups blocks side columns"]:
+    groups, blocks, side, _ = like.shape
+    padded = jnp.pad(stack, [(0, 0), (0, blocks * side - stack.shape[1]), (0, 0)])
+    return padded.reshape(groups, blocks, side, -1)
+
+
+def _whitened(whitener: Whitener, stack: Matrices) -> Matrices:
+    whole = whitener @ _in_blocks(stack, whitener)  # a step needs no more than the usual precision
+    return whole.reshape(len(stack), -1, stack.shape[2])[:, : stack.shape[1]]
+
+
+@one_at_a_time
+def _whitened_again(whitener: Array, moment: Array) -> Array:
+    lower = jnp.linalg.cholesky(moment, symmetrize_input=False)
+    return jax.scipy.linalg.solve_triangular(lower, whitener, lower=True)
+
+
+def _refreshed(whitener: Whitener, inputs: Matrices, kept: Array, damping: float) -> Whitener:
+    """L for `kept` X + (1 - `kept`)(S + `damping` I), from a sample with an input in each column.
+
+    S is the sample's second moment, scaled to a mean eigenvalue of 1. A sample that is all zero,
+    or not finite, has no such scale, and changes nothing.
+    """
+    inputs = inputs / jnp.max(jnp.abs(inputs), axis=(1, 2), keepdims=True)  # or squares overflow
+    inputs *= (inputs.shape[1] / jnp.sum(inputs * inputs, axis=(1, 2), keepdims=True)) ** 0.5
+    white = times(whitener, _in_blocks(inputs, whitener))
+    fresh = times(white, white.mT) + damping * times(whitener, whitener.mT)
+    moment = kept * jnp.eye(whitener.shape[-1], dtype=whitener.dtype) + (1 - kept) * fresh
+    after = jax.vmap(jax.vmap(_whitened_again))(whitener, moment)
+    return jnp.where(jnp.isfinite(after).all(axis=(1, 2, 3), keepdims=True), after, whitener)
 
 
 class SpectralState(NamedTuple):
     rounds: Array
     momentum: Matrix
-    whitener: whitening.Whitener
+    whitener: Whitener
 
 
-def _by_group(sample: Array, groups: int) -> whitening.Stack:
+def _by_group(sample: Array, groups: int) -> Matrices:
     """A sample with its inputs in columns. Its own groups are pooled, or repeated, to fit."""
     sample = sample.reshape(-1, *sample.shape[-2:])
     sample = jnp.repeat(sample, math.lcm(groups, len(sample)) // len(sample), axis=0)
@@ -87,7 +137,7 @@ def nprop_spectral(
         require_count(name, count)
 
     def init(w: Matrix) -> SpectralState:
-        whitener = whitening.identity(groups, len(w), max_side, wide(w.dtype))
+        whitener = _identity(groups, len(w), max_side, wide(w.dtype))
         return SpectralState(jnp.zeros((), jnp.int32), jnp.zeros_like(w, whitener.dtype), whitener)
 
     def update(
@@ -99,17 +149,15 @@ def nprop_spectral(
             raise ValueError(f"groups={groups} does not divide a layer of {g.shape[1]} units.")
         rounds, dtype = state.rounds, state.momentum.dtype
 
-        def refreshed(old: whitening.Whitener) -> whitening.Whitener:
+        def refreshed(old: Whitener) -> Whitener:
             kept = jnp.where(rounds > 0, discount, 0).astype(dtype)
-            return whitening.refreshed(
-                old, _by_group(input_sample, groups).astype(dtype), kept, damping
-            )
+            return _refreshed(old, _by_group(input_sample, groups).astype(dtype), kept, damping)
 
         whitener = only_if(rounds % refresh == 0, refreshed, state.whitener)
         total = (momentum * state.momentum + g).astype(dtype)
         ahead = (g + momentum * total).reshape(len(g), groups, -1).swapaxes(0, 1)
-        sign = newton_schulz(whitening.product(whitener, ahead), steps)
-        step = _of_size_one(whitening.product(whitener.mT, sign), axis=1)
+        sign = newton_schulz(_whitened(whitener, ahead), steps)
+        step = _of_size_one(_whitened(whitener.mT, sign), axis=1)
         step = ADAMS_SIZE * step.swapaxes(0, 1).reshape(g.shape) + weight_decay * w
         rate = jnp.asarray(rate_at(learning_rate, rounds), dtype)
         return -rate * step, SpectralState(optax.safe_increment(rounds), total, whitener)

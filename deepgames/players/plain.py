@@ -1,4 +1,4 @@
-"""What the plain optimisers share: a model's matrices, weight decay, and the rate."""
+"""Plain optimisers for a whole model: AdamW and SGD, and what Muon and SOAP share with them."""
 
 import dataclasses
 import math
@@ -10,7 +10,7 @@ import optax
 from jax import Array
 
 from deepgames.units.checks import require, require_positive, require_rate
-from deepgames.units.layout import Division, Leaf, Roster, leaf_paths, roster
+from deepgames.units.layout import Leaf, Roster, UnitLayout, leaf_paths, roster
 from deepgames.units.player import Player, Rule
 from deepgames.units.scopes import whole
 from deepgames.units.stacks import as_matrices, from_matrices, grouped
@@ -26,7 +26,7 @@ class Read(Protocol):
     """A `Reading`, or what a game gives to a player that is a function of one."""
 
     roster: Roster
-    division: Division
+    division: UnitLayout
 
 
 class Kernel(NamedTuple):
@@ -161,3 +161,64 @@ def plain(
         return jax.tree.unflatten(jax.tree.structure(grads), in_order), state
 
     return whole(optax.GradientTransformation(lambda params: rule.init(by_path(params)), update))
+
+
+def adamw(
+    reading: Read,
+    learning_rate: optax.ScalarOrSchedule = 0.005,
+    b1: float = 0.9,
+    b2: float = 0.99,
+    eps: float = 1e-8,
+    weight_decay: float = 0.1,
+) -> Player:
+    """Adam with decoupled weight decay, which spares biases and normalisations. No unit sleeps.
+
+    See Loshchilov and Hutter, "Decoupled Weight Decay Regularization", 2019.
+
+    Args:
+        reading: the model, as `read` found it. A game or a config supplies this.
+        learning_rate: a number or a schedule.
+        b1: the decay of the gradient's running mean.
+        b2: the decay of its running mean square.
+        eps: added to the root of that mean square.
+        weight_decay: each round, kernels and embeddings shrink by this times the rate.
+
+    Returns:
+        An optax transformation for all the model's weights.
+
+    >>> import deepgames as dg, jax.numpy as jnp
+    >>> w = jnp.zeros(2)
+    >>> tx = adamw(dg.read(lambda w, x: w @ x, w, jnp.ones(2)), 0.1)
+    >>> [round(v, 3) for v in tx.update(jnp.array([3.0, -0.5]), tx.init(w), w)[0].tolist()]
+    [-0.1, 0.1]
+    """
+    return plain(reading, adam(b1, b2, eps), learning_rate, weight_decay)
+
+
+def sgd(
+    reading: Read,
+    learning_rate: optax.ScalarOrSchedule = 0.1,
+    momentum: float = 0.9,
+    weight_decay: float = 0.0,
+) -> Player:
+    """Gradient descent with Nesterov's momentum: m ← βm + g, w ← w − η(g + βm). No unit sleeps.
+
+    See Sutskever et al., "On the Importance of Initialization and Momentum in Deep Learning", 2013.
+
+    Args:
+        reading: the model, as `read` found it. A game or a config supplies this.
+        learning_rate: η, a number or a schedule.
+        momentum: β.
+        weight_decay: each round, kernels and embeddings shrink by this times the rate.
+
+    Returns:
+        An optax transformation for all the model's weights.
+
+    >>> import deepgames as dg, jax.numpy as jnp
+    >>> w = jnp.zeros(2)
+    >>> tx = sgd(dg.read(lambda w, x: w @ x, w, jnp.ones(2)), 1.0, momentum=0.5)
+    >>> tx.update(jnp.array([2.0, -4.0]), tx.init(w), w)[0].tolist()
+    [-3.0, 6.0]
+    """
+    require_decays(momentum=momentum)
+    return plain(reading, optax.trace(momentum, nesterov=True), learning_rate, weight_decay)

@@ -11,10 +11,9 @@ from jax import Array
 from jax.lax import GatherScatterMode
 
 from deepgames._xla.products import column_sums
-from deepgames.reading.graph import Node
+from deepgames.reading.graph import Arrays, Node
 from deepgames.reading.layers import ReadLayer, index_source
 from deepgames.reading.operations import PRODUCTS
-from deepgames.reading.running import Arrays
 from deepgames.reading.views import Pick, View
 
 

@@ -15,12 +15,12 @@ from deepgames.reading.views import varying
 from deepgames.units.checks import unknown
 from deepgames.units.layout import (
     EVERY_OTHER_LAYER,
-    Division,
     LayerEntry,
     Leaf,
     Overrides,
     Role,
     Roles,
+    UnitLayout,
     by_layer,
     entry_by_names,
     joined,
@@ -118,7 +118,7 @@ def divide(
     layout: Overrides | None,
     named: Collection[str] = (),
     roles: Roles | None = None,
-) -> Division:
+) -> UnitLayout:
     """A bias that is among the layers `named` stays a layer of its own, as it is by its name."""
     axes, joins = split_overrides(layout)
     entries = _read_entries(trace, params, {*named, *axes} - {EVERY_OTHER_LAYER})
@@ -134,4 +134,4 @@ def divide(
     entries = {name: _with_role(entry, given[name]) for name, entry in entries.items()}
     steps = {path: step for step, path in enumerate(trace.in_order_of_use())}
     order = sorted(entries, key=lambda name: steps.get(entries[name].leaves[0].path, len(steps)))
-    return Division(tuple(entries.values()), unread, tuple(order))
+    return UnitLayout(tuple(entries.values()), unread, tuple(order))

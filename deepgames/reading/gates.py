@@ -16,7 +16,7 @@ from jax import Array
 from deepgames._xla.jaxprs import bind
 from deepgames.reading import operations as ops
 from deepgames.reading.graph import CARRY, CROSSINGS, Graph, Node, Value
-from deepgames.reading.origins import CHOICES, Origin, Origins, is_own_gate, spreads
+from deepgames.reading.origins import CHOICES, Origins, Provenance, is_own_gate, spreads
 
 
 class Paths(enum.Enum):
@@ -96,7 +96,7 @@ class Gates:
         self._origins, self._ends = origins, ends
         self._fates: dict[tuple[Value, Paths], Fate] = {}
         made = [v for node in graph.order if node.name != CARRY for v in node.outputs]
-        values = [v for v in [*graph.top.inputs, *made] if Origin.WEIGHTS in origins[v]]
+        values = [v for v in [*graph.top.inputs, *made] if Provenance.WEIGHTS in origins[v]]
         kinds = [Paths.ROUTES] * origins.has_routing + [Paths.ALL, Paths.DIRECT]
         # What is carried round a scan counts as open, until a second sweep knows better.
         for _ in range(1 + any(node.name == CARRY for node in graph.order)):
@@ -105,7 +105,7 @@ class Gates:
                     self._fates[value, paths] = self._fate(value, paths)
 
     def fate(self, value: Value, paths: Paths = Paths.ALL) -> Fate:
-        if not value.is_float or Origin.WEIGHTS not in self._origins[value]:
+        if not value.is_float or Provenance.WEIGHTS not in self._origins[value]:
             return []
         if paths is Paths.ROUTES and not self._origins.has_routing:
             return self.fate(value) and NO_GATE
@@ -138,10 +138,10 @@ class Gates:
             yield value
             if (node := value.maker) and node.name in ops.ARITHMETIC | ops.SMOOTH | {"select_n"}:
                 moving = [
-                    v for v in node.inputs if v.is_float and Origin.WEIGHTS in self._origins[v]
+                    v for v in node.inputs if v.is_float and Provenance.WEIGHTS in self._origins[v]
                 ]
                 is_zeroed = node.name == "mul" and any(
-                    self._origins[v] & (CHOICES | Origin.ZERO) for v in node.inputs
+                    self._origins[v] & (CHOICES | Provenance.ZERO) for v in node.inputs
                 )
                 if len(moving) == 1 and not is_zeroed:
                     yield from lineage(moving[0])
@@ -153,12 +153,14 @@ class Gates:
         """Whether the node shuts some components of that operand."""
         others = [self._origins[v] for at, v in enumerate(node.inputs) if at != place]
         if node.name in ("dot_general", "gather", "dynamic_slice"):
-            return any(Origin.ROUTED in origin and Origin.FLOOR not in origin for origin in others)
+            return any(
+                Provenance.ROUTED in origin and Provenance.FLOOR not in origin for origin in others
+            )
         if node.name == "select_n" and self._is_bent(node):
             return False
         if node.name in ("mul", "select_n"):
-            kinds = Origin.ROUTED if paths is Paths.ROUTES else CHOICES
-            return bool(others[0] & kinds) and Origin.FLOOR not in others[0]
+            kinds = Provenance.ROUTED if paths is Paths.ROUTES else CHOICES
+            return bool(others[0] & kinds) and Provenance.FLOOR not in others[0]
         is_gate = node.name in ops.CHOOSING | ops.EXTREMES or is_own_gate(node)
         return is_gate and paths is not Paths.ROUTES
 
@@ -170,10 +172,10 @@ class Gates:
         fates = [fate for value in node.outputs if (fate := self.fate(value, onward))]
         if name in ops.STEPS or not fates:
             return None
-        if Origin.STATISTIC in origin and spreads(node, place):
+        if Provenance.STATISTIC in origin and spreads(node, place):
             if paths is Paths.DIRECT:
                 return None
-            if paths is Paths.ALL and Origin.MIXED in origin:
+            if paths is Paths.ALL and Provenance.MIXED in origin:
                 return _MIXED
         if self._chooses(node, place, paths):
             return Step(node, place, onward, True)

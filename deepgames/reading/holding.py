@@ -18,9 +18,8 @@ from deepgames._xla.jaxprs import bind
 from deepgames.reading import operations as ops
 from deepgames.reading.counting import unit_numbers
 from deepgames.reading.gates import Paths
-from deepgames.reading.graph import Node
+from deepgames.reading.graph import Arrays, Node, Notes, Runner
 from deepgames.reading.layers import ReadLayer
-from deepgames.reading.running import Arrays, Notes, Runner
 from deepgames.reading.trace import Trace
 from deepgames.reading.uses import Use
 from deepgames.units.trees import Inputs, Outputs, Params

@@ -9,7 +9,7 @@ import numpy as np
 from deepgames.reading import operations as ops
 from deepgames.reading.gates import Gates, Open, Paths
 from deepgames.reading.graph import Node, Value
-from deepgames.reading.origins import Origin, Origins
+from deepgames.reading.origins import Origins, Provenance
 from deepgames.reading.uses import Use, Uses
 from deepgames.reading.views import Pick, View, moved, placed, varying
 
@@ -151,7 +151,7 @@ def _layer(leaf: int, shape: tuple[int, ...], found: list[Use], origins: Origins
 
 
 def _is_normalised(value: Value, origins: Origins) -> bool:
-    return Origin.NORMALISED | Origin.DATA in origins[value]
+    return Provenance.NORMALISED | Provenance.DATA in origins[value]
 
 
 def _why_open(layer: ReadLayer, gates: Gates) -> str | None:

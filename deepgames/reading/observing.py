@@ -11,12 +11,12 @@ from jaxtyping import PyTree
 
 from deepgames._xla.jaxprs import Rule, bind
 from deepgames.reading.dividing import divide
+from deepgames.reading.graph import Notes
 from deepgames.reading.layers import ReadLayer
-from deepgames.reading.running import Notes
 from deepgames.reading.trace import Trace, arrays_in
 from deepgames.reading.watching import Watcher
 from deepgames.units.alarm import Seen, has_a_gradient
-from deepgames.units.layout import Division, LayerEntry, Layout, Leaf, roster
+from deepgames.units.layout import LayerEntry, Layout, Leaf, UnitLayout, roster
 from deepgames.units.trees import Apply, Inputs, Outputs, Params, Updates
 
 
@@ -83,7 +83,7 @@ def with_shares(
 
 def observe(
     trace: Trace,
-    division: Division,
+    division: UnitLayout,
     objective: Callable[[PyTree, PyTree], tuple[Array, PyTree]],
     params: Params,
     data: PyTree,

@@ -16,7 +16,7 @@ from deepgames.reading.graph import Graph, Node, Value
 GATE = "deepgames gate"
 
 
-class Origin(enum.Flag):
+class Provenance(enum.Flag):
     NONE = 0
     WEIGHTS = enum.auto()
     DATA = enum.auto()
@@ -33,61 +33,63 @@ class Origin(enum.Flag):
     ROUTED = enum.auto()
 
 
-SOURCES = Origin.WEIGHTS | Origin.DATA | Origin.CHANCE
-CHOICES = Origin.GATED | Origin.ROUTED
-_LEARNT = Origin.WEIGHTS | Origin.SCORED
-_EXACT = CHOICES | Origin.ZERO | Origin.FLOOR
+SOURCES = Provenance.WEIGHTS | Provenance.DATA | Provenance.CHANCE
+CHOICES = Provenance.GATED | Provenance.ROUTED
+_LEARNT = Provenance.WEIGHTS | Provenance.SCORED
+_EXACT = CHOICES | Provenance.ZERO | Provenance.FLOOR
 
 
-def _union(origins: Sequence[Origin]) -> Origin:
-    found = Origin.NONE
+def _union(origins: Sequence[Provenance]) -> Provenance:
+    found = Provenance.NONE
     for origin in origins:
         found |= origin
     return found
 
 
-def _of_constant(value: Value, known: object) -> Origin:
+def _of_constant(value: Value, known: object) -> Provenance:
     if value.size > 1:
-        return Origin.DATA
+        return Provenance.DATA
     is_number = value.is_real or jnp.issubdtype(value.dtype, jnp.integer)
     if isinstance(known, jax.core.Tracer) or not is_number or not value.size:
-        return Origin.NONE
+        return Provenance.NONE
     number = float(np.asarray(known).item())
-    return Origin.ZERO if number == 0 else Origin.FLOOR if number <= -1e4 else Origin.NONE
+    return (
+        Provenance.ZERO if number == 0 else Provenance.FLOOR if number <= -1e4 else Provenance.NONE
+    )
 
 
-def _choice(node: Node, given: list[Origin]) -> Origin:
+def _choice(node: Node, given: list[Provenance]) -> Provenance:
     """For flags and indices. Those that come from data alone are a mask, and no gate."""
     every = _union(given)
     if node.name == "name" and node.params["name"] == GATE:
-        return Origin.GATED
-    if Origin.RANK in every or (node.name in ops.RANKING and every & _LEARNT):
-        return Origin.ROUTED
-    is_decided = every & (Origin.WEIGHTS | Origin.CHANCE) and node.name in ops.COMPARISONS
-    return every & CHOICES or (Origin.GATED if is_decided else Origin.NONE)
+        return Provenance.GATED
+    if Provenance.RANK in every or (node.name in ops.RANKING and every & _LEARNT):
+        return Provenance.ROUTED
+    is_decided = every & (Provenance.WEIGHTS | Provenance.CHANCE) and node.name in ops.COMPARISONS
+    return every & CHOICES or (Provenance.GATED if is_decided else Provenance.NONE)
 
 
-def _exactness(node: Node, given: list[Origin]) -> Origin:
+def _exactness(node: Node, given: list[Provenance]) -> Provenance:
     """For numbers: whether a choice makes some of them exactly zero."""
     name, every = node.name, _union(given)
     if name == "select_n":
         cases = _union(given[1:]) & _EXACT
-        return cases & ~Origin.ZERO | given[0] & CHOICES if cases else Origin.NONE
+        return cases & ~Provenance.ZERO | given[0] & CHOICES if cases else Provenance.NONE
     if name.startswith("scatter"):
-        return every & CHOICES if given[0] & _EXACT else Origin.NONE
+        return every & CHOICES if given[0] & _EXACT else Provenance.NONE
     if name in ops.MOVING | {"neg", "stop_gradient", "div", crossings.SHARE, crossings.SLICE}:
         return given[0] & _EXACT
     if name in ("mul", "dot_general"):
-        return _union([origin for origin in given if Origin.FLOOR not in origin]) & CHOICES
-    if name in ("add", "sub") and Origin.FLOOR in every:
-        return every & (CHOICES | Origin.FLOOR)
+        return _union([origin for origin in given if Provenance.FLOOR not in origin]) & CHOICES
+    if name in ("add", "sub") and Provenance.FLOOR in every:
+        return every & (CHOICES | Provenance.FLOOR)
     if name == "exp":
-        return every & CHOICES if Origin.FLOOR in every else Origin.NONE
+        return every & CHOICES if Provenance.FLOOR in every else Provenance.NONE
     if name in ops.SUMS | {"add", "add_any", "sub", "reduce_max"}:
-        return every & CHOICES if all(origin & _EXACT for origin in given) else Origin.NONE
-    if (name == "max" and Origin.ZERO in every) or is_own_gate(node):
-        return Origin.GATED
-    return Origin.NONE
+        return every & CHOICES if all(origin & _EXACT for origin in given) else Provenance.NONE
+    if (name == "max" and Provenance.ZERO in every) or is_own_gate(node):
+        return Provenance.GATED
+    return Provenance.NONE
 
 
 def is_own_gate(node: Node) -> bool:
@@ -106,7 +108,9 @@ class Origins:
     """`examples` are the inputs whose first axis counts examples."""
 
     def __init__(self, graph: Graph, weights: Collection[Value], examples: Sequence[Value]) -> None:
-        self._found = {v: Origin.WEIGHTS if v in weights else Origin.DATA for v in graph.top.inputs}
+        self._found = {
+            v: Provenance.WEIGHTS if v in weights else Provenance.DATA for v in graph.top.inputs
+        }
         self._found |= {v: _of_constant(v, known) for v, known in graph.constants.items()}
         self._unit_axes: dict[Value, set[int]] = collections.defaultdict(set)
         # The axis that counts examples. Each may take several entries in a row, after a reshape.
@@ -120,9 +124,9 @@ class Origins:
             # A carry that starts as zeros has examples by its next turn.
             for node in graph.order * 2:
                 self._follow_axes(node)
-        self.has_routing = any(Origin.ROUTED in origin for origin in self._found.values())
+        self.has_routing = any(Provenance.ROUTED in origin for origin in self._found.values())
 
-    def __getitem__(self, value: Value) -> Origin:
+    def __getitem__(self, value: Value) -> Provenance:
         return self._found[value]
 
     def _follow_axes(self, node: Node) -> None:
@@ -132,7 +136,7 @@ class Origins:
         for place, value in enumerate(node.inputs):
             if node.name not in ops.PRODUCTS:
                 units.update(*(ops.axes_after(node, place, a) for a in self._unit_axes[value]))
-            elif place < 2 and self[value] & SOURCES == Origin.WEIGHTS:
+            elif place < 2 and self[value] & SOURCES == Provenance.WEIGHTS:
                 axes = (ops.axes_after(node, place, a) for a in range(len(value.shape)))
                 is_conv = node.name == "conv_general_dilated"
                 units.update(
@@ -155,35 +159,37 @@ class Origins:
             return after < len(new) and old[axis] == new[after]
         return np.prod(old[:axis]) == np.prod(new[:after]) and new[after] % self.examples == 0
 
-    def _made_by(self, node: Node, value: Value) -> Origin:
+    def _made_by(self, node: Node, value: Value) -> Provenance:
         name, given = node.name, [self[each] for each in node.inputs]
         every = _union(given)
         if name == "random_bits":
-            return Origin.CHANCE
+            return Provenance.CHANCE
         if name == crossings.START:  # by its next turn it may be made from anything
             return SOURCES if value.is_float else every & SOURCES
         if not value.is_float:
             return every & SOURCES | _choice(node, given)
         origin = every & SOURCES | _exactness(node, given)
-        if name in ops.PRODUCTS or Origin.SCORED in every:
-            origin |= Origin.SCORED
+        if name in ops.PRODUCTS or Provenance.SCORED in every:
+            origin |= Provenance.SCORED
         if name in ops.RANKING and every & _LEARNT:
-            origin |= Origin.RANK
+            origin |= Provenance.RANK
         if name in ops.MOVING | {"stop_gradient"}:
-            origin |= every & Origin.RANK
-        if name in ("rsqrt", "sqrt") or name not in ops.PRODUCTS and Origin.NORMALISED in every:
-            origin |= Origin.NORMALISED
+            origin |= every & Provenance.RANK
+        if name in ("rsqrt", "sqrt") or name not in ops.PRODUCTS and Provenance.NORMALISED in every:
+            origin |= Provenance.NORMALISED
         return origin | self._statistic(node, given)
 
-    def _statistic(self, node: Node, given: list[Origin]) -> Origin:
+    def _statistic(self, node: Node, given: list[Provenance]) -> Provenance:
         if node.name in ("reduce_sum", "reduce_max", "reduce_min"):
             mixes = self._unit_axes[node.inputs[0]] & set(node.params["axes"])
-            return Origin.STATISTIC | (Origin.MIXED if mixes else Origin.NONE)
+            return Provenance.STATISTIC | (Provenance.MIXED if mixes else Provenance.NONE)
         if node.name not in ops.ELEMENTWISE | ops.RESHAPING:
-            return Origin.NONE
+            return Provenance.NONE
         signals = [
-            place for place, origin in enumerate(given) if Origin.WEIGHTS | Origin.DATA in origin
+            place
+            for place, origin in enumerate(given)
+            if Provenance.WEIGHTS | Provenance.DATA in origin
         ]
-        if not all(Origin.STATISTIC in given[at] and not spreads(node, at) for at in signals):
-            return Origin.NONE
-        return _union(given) & (Origin.STATISTIC | Origin.MIXED)
+        if not all(Provenance.STATISTIC in given[at] and not spreads(node, at) for at in signals):
+            return Provenance.NONE
+        return _union(given) & (Provenance.STATISTIC | Provenance.MIXED)

@@ -12,10 +12,10 @@ from deepgames.reading.dividing import divide
 from deepgames.reading.observing import observe
 from deepgames.reading.trace import Trace, arrays_in, is_array
 from deepgames.units.alarm import SIGNALS, Seen
+from deepgames.units.assignment import signals_asked_for
 from deepgames.units.checks import unknown
-from deepgames.units.layout import Division, Overrides, Roles, roster
+from deepgames.units.layout import Overrides, Roles, UnitLayout, roster
 from deepgames.units.player import Rule
-from deepgames.units.seating import signals_asked_for
 from deepgames.units.trees import Params, Updates
 
 _ALWAYS = ("input_moments", "input_sample")
@@ -33,7 +33,7 @@ def require_scalar(value: PyTree, has_aux: bool = False) -> None:
 class Found:
     """The layers that were read, as a player that is a function of the reading is given them."""
 
-    def __init__(self, division: Division, params: Params) -> None:
+    def __init__(self, division: UnitLayout, params: Params) -> None:
         self.division, self.unread = division, dict(division.unread)
         self.roster = roster(params, layout=division)
 

@@ -9,7 +9,7 @@ from collections.abc import Iterator, Mapping
 
 from deepgames.reading import operations as ops
 from deepgames.reading.graph import Node, Value
-from deepgames.reading.origins import Origin
+from deepgames.reading.origins import Provenance
 from deepgames.reading.trace import Trace
 from deepgames.reading.uses import Use
 from deepgames.units.layout import Role
@@ -24,7 +24,10 @@ def _is_frozen_layer(node: Node, place: int, trace: Trace) -> bool:
     if node.name not in ops.PRODUCTS or place > 1:
         return False
     has_units = node.name != "dot_general" or bool(ops.dot_axes(node, 1 - place)[1])
-    return has_units and Origin.SCORED | Origin.DATA not in trace.origins[node.inputs[1 - place]]
+    return (
+        has_units
+        and Provenance.SCORED | Provenance.DATA not in trace.origins[node.inputs[1 - place]]
+    )
 
 
 def _destinations(use: Use, trace: Trace, owners: Mapping[Node, list[int]]) -> Iterator[int]:
@@ -58,11 +61,13 @@ def _is_low_rank_factor(use: Use, trace: Trace, owners: Mapping[Node, list[int]]
         return True
     source: Value = use.node.inputs[1 - use.place]
     while source.maker and source.maker.name in _SCALING:
-        source = max(source.maker.inputs, key=lambda value: Origin.SCORED in trace.origins[value])
+        source = max(
+            source.maker.inputs, key=lambda value: Provenance.SCORED in trace.origins[value]
+        )
     waiting = [use.output] if source.maker in owners else []
     for value in waiting:
         for node, place in value.readers:
-            if node.name == "add" and Origin.SCORED in trace.origins[node.inputs[1 - place]]:
+            if node.name == "add" and Provenance.SCORED in trace.origins[node.inputs[1 - place]]:
                 return True
             waiting += node.outputs if node.name in _SCALING else []
     return False

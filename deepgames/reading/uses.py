@@ -9,7 +9,7 @@ from deepgames.reading import graph as crossings
 from deepgames.reading import operations as ops
 from deepgames.reading.gates import Gates
 from deepgames.reading.graph import Graph, Node, Value
-from deepgames.reading.origins import SOURCES, Origin, Origins
+from deepgames.reading.origins import SOURCES, Origins, Provenance
 from deepgames.reading.views import Pick, View, moved, placed, varying
 
 _HIDING = {
@@ -131,8 +131,8 @@ class Uses:
         """Rows that were looked up, or that data were added to, are the input to a product."""
         origin, other = (self._origins[node.inputs[at]] for at in (place, 1 - place))
         if view.picks:
-            return view.is_matrix and Origin.DATA in other
-        return Origin.DATA not in origin or Origin.DATA in other
+            return view.is_matrix and Provenance.DATA in other
+        return Provenance.DATA not in origin or Provenance.DATA in other
 
     def _is_still_a_weight(self, view: View, node: Node, place: int) -> bool:
         """As it is once it has been scaled or masked, or once frozen weights are added to it."""
@@ -144,17 +144,21 @@ class Uses:
 
     def _leaves_it_a_weight(self, other: Value, view: View, node: Node) -> bool:
         origin = self._origins[other]
-        if Origin.DATA not in origin or other.size == 1 and Origin.WEIGHTS not in origin:
+        if Provenance.DATA not in origin or other.size == 1 and Provenance.WEIGHTS not in origin:
             return True
         if not view.is_matrix:
             return False
         if other.size == 1 or self.views.get(other):  # such as its spectral norm, or a factor
             return True
-        if Origin.WEIGHTS not in origin:  # a mask, or frozen weights
+        if Provenance.WEIGHTS not in origin:  # a mask, or frozen weights
             return node.name == "mul" or other.shape == view.shape
         # It is made from masked weights, as their norm is, and not from what they compute.
         made_of = _ancestors([other], ops.PRODUCTS)
-        return not view.picks and self._leaves[view.leaf] in made_of and Origin.SCORED not in origin
+        return (
+            not view.picks
+            and self._leaves[view.leaf] in made_of
+            and Provenance.SCORED not in origin
+        )
 
     def _look_up(self, view: View, node: Node, place: int, axis: int) -> None:
         """A product with one-hot rows is a lookup."""
@@ -202,7 +206,7 @@ class Uses:
 
     def _is_between_weights(self, node: Node) -> bool:
         """And whether its result goes on to be a product's weights, not part of the loss."""
-        if any(Origin.DATA in self._origins[value] for value in node.inputs):
+        if any(Provenance.DATA in self._origins[value] for value in node.inputs):
             return False
         waiting = list(node.outputs)
         for value in waiting:

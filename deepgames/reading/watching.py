@@ -12,9 +12,8 @@ from deepgames._xla.jaxprs import Rule, bind
 from deepgames._xla.products import times
 from deepgames.reading.counting import count_components, count_passing
 from deepgames.reading.gates import Fate, Open, Paths
-from deepgames.reading.graph import Node, Value
+from deepgames.reading.graph import Arrays, Node, Notes, Runner, Value
 from deepgames.reading.layers import ReadLayer
-from deepgames.reading.running import Arrays, Notes, Runner
 from deepgames.reading.signals import SAMPLE_ROWS, Routed, Signals, by_group, signals_of
 from deepgames.reading.trace import Trace
 from deepgames.reading.uses import Use

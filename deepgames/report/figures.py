@@ -11,8 +11,7 @@ from matplotlib.axis import Axis
 from matplotlib.figure import Figure
 from matplotlib.ticker import FixedLocator, MaxNLocator, NullLocator, PercentFormatter
 
-from deepgames.lab.store.escaping import printable
-from deepgames.lab.store.folder import writing
+from deepgames.lab.store.folder import printable, writing
 from deepgames.report.content import Chart, Report, Series
 
 WIDTH = 10  # inches

@@ -30,7 +30,7 @@ from deepgames.units.ledger import (
     no_regret_rate,
     regret_multiple,
 )
-from deepgames.units.packing import unpacked
+from deepgames.units.stacks import unpacked
 from deepgames.units.trees import Params, Tracked, find_states
 
 OF_A_GAME = GameState | CircadianState

@@ -14,8 +14,13 @@ import pandas as pd
 from deepgames.lab.config.bad_input import BadInput, blame
 from deepgames.lab.config.flat_keys import flatten
 from deepgames.lab.config.yaml_text import parse_yaml
-from deepgames.lab.store.escaping import without_formulas
-from deepgames.lab.store.folder import MANIFEST, member_folders, read_summary, read_versioned
+from deepgames.lab.store.folder import (
+    MANIFEST,
+    member_folders,
+    read_summary,
+    read_versioned,
+    without_formulas,
+)
 from deepgames.lab.store.results import cell, result_row
 
 _NO_BEARING = ("seed", "certify.", "train.checkpoint_seconds", "train.tensorboard")

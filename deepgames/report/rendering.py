@@ -10,8 +10,7 @@ from pathlib import Path
 import jinja2
 import numpy as np
 
-from deepgames.lab.store.escaping import printable
-from deepgames.lab.store.folder import write_whole
+from deepgames.lab.store.folder import printable, write_whole
 from deepgames.report.content import Report
 from deepgames.report.packing import pack_units
 

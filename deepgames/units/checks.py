@@ -1,7 +1,12 @@
-"""Validation shared by every package. Concrete numbers are checked; tracers are not."""
+"""Checks of arguments, and marks on the losses that need none since they are known to be convex.
+
+Concrete numbers are checked; tracers are not.
+"""
 
 import difflib
+import math
 from collections.abc import Callable, Iterable
+from typing import Any, TypeVar
 
 import jax
 import numpy as np
@@ -44,3 +49,25 @@ def unknown(kind: str, name: object, known: Iterable[str]) -> str:
     hint = f" Did you mean {near[0]!r}?" if near else ""
     listed = ", ".join(map(repr, known[:24])) + (", ..." if len(known) > 24 else "")
     return f"Unknown {kind} {name!r}.{hint} Choose from: {listed or 'nothing'}."
+
+
+Function = TypeVar("Function")
+
+
+def known_convex(function: Function, least: float = 0.0) -> Function:
+    """Vouch that `function` is convex, and never below `least`."""
+    # `functools.wraps` copies attributes to a user's wrapper, which the id then gives away.
+    function.vouched = id(function), least  # type: ignore[attr-defined]
+    return function
+
+
+def is_known_convex(function: object) -> bool:
+    """None, which stands for no penalty, is."""
+    return function is None or getattr(function, "vouched", (None,))[0] == id(function)
+
+
+def least_value(function: Any) -> float:
+    """A number that `function` is known never to go below, which may be minus infinity."""
+    if function is None:
+        return 0.0
+    return function.vouched[1] if is_known_convex(function) else -math.inf

@@ -111,7 +111,7 @@ class LayerEntry:
 
 
 @dataclasses.dataclass(frozen=True)
-class Division:
+class UnitLayout:
     """Layers as they were read from a computation, and the reason for each leaf that was not."""
 
     layers: tuple[LayerEntry, ...]
@@ -119,19 +119,19 @@ class Division:
     order: tuple[str, ...]  # the layers' names, from input to output
 
     @property
-    def division(self) -> "Division":
+    def division(self) -> "UnitLayout":
         return self
 
 
 @runtime_checkable
-class Divided(Protocol):
+class HasLayout(Protocol):
     """A `Reading`, or a game's state."""
 
     @property
-    def division(self) -> Division: ...
+    def division(self) -> UnitLayout: ...
 
 
-Layout: TypeAlias = Overrides | Divided
+Layout: TypeAlias = Overrides | HasLayout
 
 
 class Roster(Mapping[str, LayerEntry]):
@@ -353,7 +353,7 @@ def joined(entries: dict[str, LayerEntry], joins: Mapping[str, Any]) -> dict[str
     return entries
 
 
-def _found_again(division: Division, params: Params) -> dict[str, LayerEntry]:
+def _found_again(division: UnitLayout, params: Params) -> dict[str, LayerEntry]:
     """The division's layers in a tree, which may be only part of the one that was read."""
     places = {path: index for index, path in enumerate(leaf_paths(params))}
     values, entries = jax.tree.leaves(params), {}
@@ -417,3 +417,26 @@ def roster(params: Params, *, layout: Layout | None = None) -> Roster:
 def layout_of(state: object, layout: Layout | None) -> Layout | None:
     """`layout` if it is given, and otherwise a game's own, if `state` is a game's."""
     return getattr(state, "division", None) if layout is None else layout
+
+
+def matrix_of(layer: LayerEntry, tree: Params) -> np.ndarray:
+    """As `layer.to_matrix`, from the whole `tree`."""
+    values = jax.tree.leaves(tree)
+    return np.concatenate(
+        [
+            np.asarray(values[leaf.index]).transpose(leaf.order).reshape(leaf.rows, leaf.units)
+            for leaf in layer.leaves
+        ]
+    )
+
+
+def with_units(
+    layer: LayerEntry, tree: Params, units: Sequence[int] | np.ndarray, columns: np.ndarray
+) -> Params:
+    """`tree`, with `columns` for the weights of some of the layer's `units`."""
+    (values, structure), matrix = jax.tree.flatten(tree), matrix_of(layer, tree)
+    matrix[:, units] = columns
+    for leaf, cut in zip(layer.leaves, layer.cuts, strict=True):
+        block = matrix[cut].reshape([leaf.shape[axis] for axis in leaf.order])
+        values[leaf.index] = block.transpose(np.argsort(leaf.order)).astype(leaf.dtype)
+    return jax.tree.unflatten(structure, values)

@@ -14,10 +14,18 @@ from deepgames._xla.batching import only_if
 from deepgames._xla.products import inner
 from deepgames.units.alarm import Awake, Seen, refuse_misspelt_awake, told_awake, who_is_awake
 from deepgames.units.layout import NORMALISATION, Layout, Matrix, Roster, roster
-from deepgames.units.packing import packed, unpacked
 from deepgames.units.referee import Sets, sets_by_layer
 from deepgames.units.sets import BUILT_IN, ActionSet, norm
-from deepgames.units.stacks import Leaves, Stack, Stacked, opened, stacks_of, unstacked
+from deepgames.units.stacks import (
+    Leaves,
+    Stack,
+    Stacked,
+    opened,
+    packed,
+    stacks_of,
+    unpacked,
+    unstacked,
+)
 from deepgames.units.sums import Sum, wide
 from deepgames.units.trees import Params, Tracked, Updates, find_states
 

@@ -24,6 +24,7 @@ from deepgames.units.alarm import (
     told_awake,
     who_is_awake,
 )
+from deepgames.units.assignment import Assignment, Players, as_subtree, assign_players, for_the_part
 from deepgames.units.description import (
     DescribedState,
     Description,
@@ -35,7 +36,6 @@ from deepgames.units.fitness import require_fit
 from deepgames.units.layout import LayerEntry, Layout, Matrix, Roster, roster
 from deepgames.units.memory import require_device_memory, size_in_bytes
 from deepgames.units.player import Rule
-from deepgames.units.seating import Players, Seating, as_subtree, for_the_part, seat
 from deepgames.units.stacks import Leaves, Stack, opened, stacks_of, unstacked
 from deepgames.units.sums import wide
 from deepgames.units.trees import OptState, Params, Updates, is_key
@@ -171,19 +171,19 @@ def _for_the_rows_of(layer: LayerEntry, key: str, values: Array) -> Array:
     return values[..., rows, rows] if key == "input_moments" else values[..., rows]
 
 
-def _stacks(layers: Roster, seating: Seating) -> list[Stack]:
+def _stacks(layers: Roster, assignment: Assignment) -> list[Stack]:
     def alike(layer: LayerEntry) -> Hashable:
         # A whole player sees leaves as they are, and not as a matrix.
-        is_whole = seating.descriptions[layer.name].scope == "whole"
+        is_whole = assignment.descriptions[layer.name].scope == "whole"
         leaves = tuple((leaf.role, leaf.shape, leaf.unit_axes) for leaf in layer.leaves)
-        return id(seating.players[layer.name]), leaves if is_whole else None
+        return id(assignment.players[layer.name]), leaves if is_whole else None
 
     return stacks_of(layers.values(), alike)
 
 
-def _start_stack(stack: Stack, seating: Seating, weights: Leaves) -> OptState:
-    layer, rule = stack.layers[0], seating.players[stack.name]
-    scope = seating.descriptions[stack.name].scope
+def _start_stack(stack: Stack, assignment: Assignment, weights: Leaves) -> OptState:
+    layer, rule = stack.layers[0], assignment.players[stack.name]
+    scope = assignment.descriptions[stack.name].scope
 
     def start(matrix: Matrix, number: Array) -> OptState:
         if scope == "whole":
@@ -207,10 +207,10 @@ class _Shown(NamedTuple):
 
 
 def _move_alike(
-    stack: Stack, seating: Seating, state: OptState, shown: _Shown
+    stack: Stack, assignment: Assignment, state: OptState, shown: _Shown
 ) -> tuple[Leaves, OptState]:
-    layer, description = stack.layers[0], seating.descriptions[stack.name]
-    tx = optax.with_extra_args_support(seating.players[stack.name])
+    layer, description = stack.layers[0], assignment.descriptions[stack.name]
+    tx = optax.with_extra_args_support(assignment.players[stack.name])
 
     def move(
         g: Matrix,
@@ -247,17 +247,17 @@ def _move_alike(
 
 
 def _move_stack(
-    stack: Stack, seating: Seating, state: OptState, shown: _Shown
+    stack: Stack, assignment: Assignment, state: OptState, shown: _Shown
 ) -> tuple[Leaves, OptState]:
     """Layers of one shape may still be shown signals of different shapes, and then move apart."""
     parts = stacks_of(
         stack.layers, lambda own: str(jax.tree.map(jnp.shape, shown.signals[own.name]))
     )
     if len(parts) == 1:
-        return _move_alike(stack, seating, state, shown)
+        return _move_alike(stack, assignment, state, shown)
     moves, before, after = dict[str, Sequence[Array]](), unstacked({"": stack.kept(state)}), {}
     for part in parts:
-        own, moved = _move_alike(part, seating, part.join(before), shown)
+        own, moved = _move_alike(part, assignment, part.join(before), shown)
         moves |= own
         after[part.name] = part.kept(moved)
     return moves, stack.join(unstacked(after))
@@ -268,13 +268,13 @@ def population(player: Players, layout: Layout | None) -> optax.GradientTransfor
 
     def init(params: Params) -> OptState:
         layers = roster(params, layout=layout)
-        seating = seat(for_the_part(player, layers, layout), layers, params)
-        if seating.is_one_whole:
+        assignment = assign_players(for_the_part(player, layers, layout), layers, params)
+        if assignment.is_one_whole:
             return without_descriptions(player.init(params))  # type: ignore[union-attr]
-        stacks = _stacks(layers, seating)
+        stacks = _stacks(layers, assignment)
 
         def start(weights: Leaves) -> dict[str, OptState]:
-            return {own.name: own.kept(_start_stack(own, seating, weights)) for own in stacks}
+            return {own.name: own.kept(_start_stack(own, assignment, weights)) for own in stacks}
 
         weights = layers.group(params)
         sizes = {name: size_in_bytes(own) for name, own in jax.eval_shape(start, weights).items()}
@@ -296,8 +296,8 @@ def population(player: Players, layout: Layout | None) -> optax.GradientTransfor
     ) -> tuple[Updates, OptState]:
         refuse_misspelt_awake(extra)
         layers = roster(updates, layout=layout)
-        seating = seat(for_the_part(player, layers, layout), layers, updates)
-        if seating.is_one_whole:
+        assignment = assign_players(for_the_part(player, layers, layout), layers, updates)
+        if assignment.is_one_whole:
             tx = optax.with_extra_args_support(player)
             told = {} if seen is None else {"seen": seen}
             return tx.update(updates, state, params, awake=awake, **told, **extra)
@@ -307,14 +307,14 @@ def population(player: Players, layout: Layout | None) -> optax.GradientTransfor
             who_is_awake(layers, updates, told_awake(awake, seen, layout, layers)),
             {
                 n: _signals_for(layers[n], own, seen, extra)
-                for n, own in seating.descriptions.items()
+                for n, own in assignment.descriptions.items()
             },
             {key: value for key, value in extra.items() if key not in SIGNALS},
             is_seen=seen is not None,
         )
         moves, states = dict[str, Sequence[Array]](), {}
         for stack, old in opened(state.layers, layers):
-            own, after = _move_stack(stack, seating, old, shown)
+            own, after = _move_stack(stack, assignment, old, shown)
             moves |= own
             states[stack.name] = stack.kept(after)
         return layers.ungroup(moves), PopulationState(states)
@@ -322,9 +322,11 @@ def population(player: Players, layout: Layout | None) -> optax.GradientTransfor
     return optax.GradientTransformationExtraArgs(init, update)
 
 
-def require_fit_for(seating: Seating, params: Params) -> None:
+def require_fit_for(assignment: Assignment, params: Params) -> None:
     """Try each unit's rule again, now that the weights' names are known."""
-    by_unit = [seating.players[n] for n, own in seating.descriptions.items() if own.scope == "unit"]
+    by_unit = [
+        assignment.players[n] for n, own in assignment.descriptions.items() if own.scope == "unit"
+    ]
     for rule in {id(rule): rule for rule in by_unit}.values():
         require_fit(rule, "unit", params)
 
@@ -364,11 +366,11 @@ def per_unit(
 
     def init(params: Params) -> OptState:
         layers = roster(params, layout=layout)
-        seating = seat(for_the_part(player, layers, layout), layers, params)
-        require_fit_for(seating, params)
+        assignment = assign_players(for_the_part(player, layers, layout), layers, params)
+        require_fit_for(assignment, params)
         descriptions = {
             name: dataclasses.replace(own, scope="whole", needs=own.needs | {"awake"})
-            for name, own in seating.descriptions.items()
+            for name, own in assignment.descriptions.items()
         }
         return DescribedState.of(players.init(params), descriptions)
 

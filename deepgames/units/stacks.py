@@ -2,6 +2,9 @@
 
 The ledger, the referee and every player work on stacks. A stack of one layer has no axis for its
 layers, so a network whose layers all differ pays nothing for this.
+
+Figures with one number a unit are `packed` into one vector for all layers. XLA compiles a kernel
+for each array that a round changes, and a few a layer would take longer than a whole transformer.
 """
 
 import dataclasses
@@ -149,3 +152,16 @@ def unstacked(states: Mapping[str, PyTree[Array]], axis: int = 0) -> dict[str, P
             index = (slice(None),) * axis + (at,)
             found[own] = jax.tree.map(lambda values, index=index: values[index], state.inner)
     return dict(sorted(found.items()))
+
+
+def packed(by_layer: Mapping[str, Array], empty: type = float) -> Array:
+    """Layers go in the order of their names. Any axes before the last are a `vmap`'s."""
+    parts = [by_layer[name] for name in sorted(by_layer)]
+    return jnp.concatenate(parts, axis=-1) if parts else jnp.zeros(0, empty)
+
+
+def unpacked(values: Array, units: Mapping[str, int]) -> dict[str, Array]:
+    names = sorted(units)
+    parts = jax.lax.split(values, [units[n] for n in names], values.ndim - 1) if names else []
+    found = dict(zip(names, parts, strict=True))
+    return {name: found[name] for name in units}

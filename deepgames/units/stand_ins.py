@@ -6,9 +6,9 @@ import jax
 import optax.contrib
 from jax import Array
 
+from deepgames.units.assignment import as_subtree
 from deepgames.units.layout import Layout, layout_of, roster
 from deepgames.units.population import PopulationState
-from deepgames.units.seating import as_subtree
 from deepgames.units.trees import OptState, Params, Tracked, find_states
 
 

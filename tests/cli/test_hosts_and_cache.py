@@ -8,13 +8,13 @@ import sys
 import jax
 import pytest
 
-from deepgames.cli import hosts
+from deepgames.cli import startup
 
 COMPILE = """
 import jax, numpy
-from deepgames.cli import cache
-cache.MAX_BYTES = 50_000
-cache.use_compilation_cache()
+from deepgames.cli import startup
+startup.MAX_BYTES = 50_000
+startup.use_compilation_cache()
 jax.config.update("jax_persistent_cache_min_compile_time_secs", 0)
 print(jax.jit(jax.nn.relu)(numpy.arange(3.0)))
 """
@@ -34,12 +34,12 @@ def joined(monkeypatch):
 
 
 def test_a_coordinator_that_others_cannot_reach_says_so(joined, capsys, monkeypatch):
-    hosts.join_hosts(False, "host0:9000", 2, 0)
+    startup.join_hosts(False, "host0:9000", 2, 0)
     assert "other hosts cannot connect" in capsys.readouterr().err
-    hosts.join_hosts(False, "node:9000", 2, 0)
+    startup.join_hosts(False, "node:9000", 2, 0)
     assert joined["coordinator_bind_address"] == "node:9000"
-    monkeypatch.setenv(hosts.BIND_ADDRESS, "0.0.0.0:9000")
-    hosts.join_hosts(False, "host0:9000", 2, 0)
+    monkeypatch.setenv(startup.BIND_ADDRESS, "0.0.0.0:9000")
+    startup.join_hosts(False, "host0:9000", 2, 0)
     assert joined["coordinator_bind_address"] == "0.0.0.0:9000" and not capsys.readouterr().err
 
 

@@ -9,7 +9,7 @@ import pytest
 import deepgames as dg
 from deepgames import lab
 from deepgames.lab.build.experiment import prepare
-from deepgames.lab.build.precision import precision_that_runs
+from deepgames.lab.build.model import precision_that_runs
 from deepgames.lab.config.catalogue import Catalogue
 
 CONFIG = {

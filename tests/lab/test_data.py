@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 
 from deepgames.lab import BadInput
-from deepgames.lab.config.data_keys import DataConfig
+from deepgames.lab.config.schema import DataConfig
 from deepgames.lab.data import built_in
 from deepgames.lab.data.load import load_data
 

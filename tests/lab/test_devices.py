@@ -93,7 +93,7 @@ import os, sys
 import jax
 from jax.experimental import multihost_utils
 from deepgames import lab
-from deepgames.cli.hosts import join_hosts
+from deepgames.cli.startup import join_hosts
 
 join_hosts(False, sys.argv[1], 2, int(sys.argv[2]))
 os.chdir(sys.argv[3])

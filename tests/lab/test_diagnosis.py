@@ -9,7 +9,7 @@ import pytest
 from deepgames import lab
 from deepgames.lab.build.experiment import prepare
 from deepgames.lab.config.catalogue import Catalogue
-from deepgames.lab.train.diagnosis import first_norms, known_movements, movement_warnings
+from deepgames.lab.train.summaries import first_norms, known_movements, movement_warnings
 from tests.lab.runs import figures_of
 
 RATE, SGD = "network.1.player.learning_rate", {"name": "optax.sgd", "learning_rate": 0.05}

@@ -11,7 +11,7 @@ import pytest
 from deepgames.lab import BadInput, load_data
 from deepgames.lab.build.experiment import prepare
 from deepgames.lab.config.catalogue import Catalogue
-from deepgames.lab.config.data_keys import DataConfig
+from deepgames.lab.config.schema import DataConfig
 from deepgames.lab.data.new_rows import prepare_rows
 from deepgames.lab.store.reopening import require_same_data
 from tests.lab.test_text import joined, text

@@ -11,9 +11,8 @@ from hypothesis import strategies as st
 from deepgames.lab import BadInput, load_data
 from deepgames.lab.build.experiment import prepare
 from deepgames.lab.config.catalogue import Catalogue
-from deepgames.lab.config.data_keys import DataConfig
 from deepgames.lab.config.loading import load_config, parse_overrides
-from deepgames.lab.config.schema import Config, LayerConfig, TrainConfig
+from deepgames.lab.config.schema import Config, DataConfig, LayerConfig, TrainConfig
 from deepgames.lab.data.new_rows import prepare_rows
 from deepgames.lab.store.folder import write_config
 

@@ -4,7 +4,7 @@ import pandas as pd
 import pytest
 
 from deepgames.lab import load_data
-from deepgames.lab.config.data_keys import DataConfig
+from deepgames.lab.config.schema import DataConfig
 from deepgames.lab.data.new_rows import prepare_rows
 
 

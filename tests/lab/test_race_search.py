@@ -8,7 +8,7 @@ import pandas as pd
 import pytest
 
 from deepgames import lab
-from deepgames.lab.config.race_keys import RaceConfig, Range
+from deepgames.lab.config.schema import RaceConfig, Range
 from deepgames.lab.race.scoring import FIGURES, results_table, rounds_to
 from deepgames.lab.race.search import Tuner, open_sides
 from deepgames.lab.race.sentences import findings

@@ -23,7 +23,7 @@ from deepgames.lab.store.naming import names_of
 from deepgames.lab.store.reopening import reopen
 from deepgames.report import write_report
 from deepgames.units.ledger import accounts
-from deepgames.units.packing import unpacked
+from deepgames.units.stacks import unpacked
 from tests.lab.runs import stored_state
 
 FIXTURES = Path(__file__).parents[1] / "fixtures" / "release-0.1"

@@ -3,7 +3,7 @@
 import numpy as np
 import pytest
 
-from deepgames.lab.certificate.sampling import RoundSample, interval
+from deepgames.lab.certificate.scouting import RoundSample, interval
 
 
 @pytest.mark.parametrize(("total", "count"), [(17, 16), (40, 17), (1200, 72), (10**7, 512)])

@@ -13,7 +13,7 @@ from sklearn.datasets import dump_svmlight_file
 from deepgames import lab
 from deepgames.lab.build.experiment import prepare
 from deepgames.lab.config.catalogue import Catalogue
-from deepgames.lab.data.shuffling import fixed_sample, shuffled
+from deepgames.lab.data.dataset import fixed_sample, shuffled
 from deepgames.lab.train import feeding
 from deepgames.lab.train.engine import Engine
 from tests.lab.runs import assert_same_run

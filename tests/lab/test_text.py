@@ -11,8 +11,8 @@ from typer.testing import CliRunner
 
 from deepgames import lab
 from deepgames.cli.main import app
-from deepgames.lab.config.data_keys import DataConfig
-from deepgames.lab.config.warmup_decay import warmup_decay
+from deepgames.lab.config.built_ins import warmup_decay
+from deepgames.lab.config.schema import DataConfig
 from deepgames.lab.continuing import continued
 from deepgames.lab.data import files
 from deepgames.report import write_report

@@ -13,7 +13,7 @@ from safetensors.numpy import load_file, save_file
 from typer.testing import CliRunner
 
 from deepgames import lab
-from deepgames.cli.export import export
+from deepgames.cli.main import export
 from tests.lab.runs import assert_same_run, stored_state
 
 X = np.random.default_rng(0).normal(size=(24, 3)).astype(np.float32)

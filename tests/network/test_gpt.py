@@ -7,7 +7,7 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 
-from deepgames.lab.config import stock_models
+from deepgames.lab.config import built_ins
 from deepgames.network.stock.gpt import GPT, attention_kernel
 
 
@@ -66,4 +66,4 @@ def test_the_kernel_suits_the_device(maker, capability, dtype, head_size, expect
 
 def test_heads_of_odd_size_are_refused():
     with pytest.raises(ValueError, match="twice heads"):
-        stock_models.gpt(7, (5,), width=6, heads=2)
+        built_ins.gpt(7, (5,), width=6, heads=2)

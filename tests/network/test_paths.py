@@ -11,8 +11,8 @@ import pytest
 
 import deepgames as dg
 from deepgames import paths
-from deepgames.network.architecture import Network, Node
-from deepgames.network.passes import run_pass
+from deepgames.network.architecture import Network, Wiring
+from deepgames.network.layer import run_pass
 from tests.network.enumeration import SMOOTH, Graph
 
 pytestmark = pytest.mark.usefixtures("x64")
@@ -66,7 +66,7 @@ def as_module(layers, outputs, axes):
             affine = nn.Dense(layer["units"], **common)
         gates = tuple(getattr(dg.gates, name)(*rest) for name, *rest in layer["gates"])
         sources = tuple(layer["from"])
-        return Node(layer["name"], sources, affine, gates, affine is None, layer.get("plus"))
+        return Wiring(layer["name"], sources, affine, gates, affine is None, layer.get("plus"))
 
     return Network(tuple(map(node, layers)), tuple(outputs))
 

@@ -8,7 +8,7 @@ from scipy.special import expit
 
 import deepgames as dg
 from deepgames import players as p
-from deepgames.players.factors import inverse_root
+from deepgames.players.nprop import inverse_root
 from tests.players import oracles
 from tests.players.bench import CASES, PLAIN, PLAYERS, D, runs
 

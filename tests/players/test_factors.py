@@ -11,9 +11,8 @@ import optax
 import pytest
 
 import deepgames as dg
-from deepgames._xla import native
-from deepgames.players import factors
-from deepgames.players.factors import add_outer, inverse_root, scaled_identity
+from deepgames._xla import nprop_kernel
+from deepgames.players.nprop import _portable_update, add_outer, inverse_root, scaled_identity
 
 EPSILON = 0.3
 needs_the_kernel = pytest.mark.skipif(
@@ -21,7 +20,7 @@ needs_the_kernel = pytest.mark.skipif(
     reason="needs a C++ compiler, and the CPU",
 )
 both_ways = pytest.mark.parametrize(
-    "update", [add_outer, factors._portable_update], ids=["kernel", "portable"]
+    "update", [add_outer, _portable_update], ids=["kernel", "portable"]
 )
 
 
@@ -167,19 +166,19 @@ def test_it_warns_and_carries_on_without_a_compiler(monkeypatch):
 @pytest.mark.filterwarnings("error")
 def test_an_empty_cxx_turns_the_kernel_off_in_silence(monkeypatch):
     monkeypatch.setenv("CXX", "")
-    assert native.cpu_kernel("factors.cc") is None
+    assert nprop_kernel.cpu_kernel("factors.cc") is None
 
 
 @needs_the_kernel
 def test_a_build_is_kept_until_its_source_changes(tmp_path, monkeypatch):
-    monkeypatch.setattr(native, "user_cache_path", lambda _: tmp_path)
+    monkeypatch.setattr(nprop_kernel, "user_cache_path", lambda _: tmp_path)
     source = Path(tmp_path, "tiny.cc")
     source.write_text("int one() { return 1; }")
-    first = native._build(["c++"], source)
+    first = nprop_kernel._build(["c++"], source)
     made = first.stat().st_mtime_ns
-    assert native._build(["c++"], source) == first and first.stat().st_mtime_ns == made
+    assert nprop_kernel._build(["c++"], source) == first and first.stat().st_mtime_ns == made
     source.write_text("int one() { return 2; }")
-    assert native._build(["c++"], source) != first
+    assert nprop_kernel._build(["c++"], source) != first
     source.write_text("#error the reason")
     with pytest.warns(UserWarning, match="the reason"):
-        assert native.register(source, "c++") is None
+        assert nprop_kernel.register(source, "c++") is None

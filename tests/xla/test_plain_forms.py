@@ -8,7 +8,7 @@ import pytest
 from threadpoolctl import threadpool_info, threadpool_limits
 
 import deepgames as dg
-from deepgames._xla import compiling, lapack
+from deepgames._xla import batching, compiling
 from deepgames._xla.windows import bind_for_a_scan
 
 pytestmark = pytest.mark.skipif(jax.default_backend() != "cpu", reason="most are for the CPU")
@@ -69,7 +69,7 @@ def test_quick_compilation_gives_the_same_numbers():
 
 
 def test_lapack_is_held_to_one_thread():
-    with threadpool_limits(2, "blas"), lapack.one_lapack_thread():
+    with threadpool_limits(2, "blas"), batching.one_lapack_thread():
         assert {p["num_threads"] for p in threadpool_info() if p["user_api"] == "blas"} == {1}
 
 

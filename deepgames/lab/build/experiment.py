@@ -11,18 +11,16 @@ import numpy as np
 from deepgames.game.batches import one_loss_an_example
 from deepgames.game.game import Game
 from deepgames.game.state import GameState
-from deepgames.lab.build.game import build_game, rules_by_layer
+from deepgames.lab.build.game import build_game, player_label, rules_by_layer
 from deepgames.lab.build.inheriting import Loaded, data_for_origin
 from deepgames.lab.build.network import with_names
-from deepgames.lab.build.origin import Origin, read_origin
-from deepgames.lab.build.players import player_label
+from deepgames.lab.build.origin import Origin, read_origin, start_from
 from deepgames.lab.build.setup import Setup, build_setup
 from deepgames.lab.build.task import Task
-from deepgames.lab.build.weights import start_from
 from deepgames.lab.config.bad_input import BadInput, blame
 from deepgames.lab.config.catalogue import Catalogue
 from deepgames.lab.config.loading import ConfigLike, load_config
-from deepgames.lab.config.schema import Choice, Config, PlayerChoice
+from deepgames.lab.config.schema import Call, Config, PlayerCall
 from deepgames.lab.data.load import load_data
 from deepgames.lab.data.meaning import Meaning
 from deepgames.lab.data.source import Source, source_of
@@ -65,12 +63,12 @@ class Experiment:
     def _completed(self, config: Config) -> Config:
         """With defaults written out, so that it repeats the run even if they change."""
 
-        def with_defaults(choice: PlayerChoice | None, key: str) -> PlayerChoice | None:
+        def with_defaults(choice: PlayerCall | None, key: str) -> PlayerCall | None:
             if choice is None:
                 return None
             with blame(f"{key}.name"):
                 defaults = self.catalogue.defaults("player", choice.name)
-            return PlayerChoice.model_validate(defaults | dict(choice))
+            return PlayerCall.model_validate(defaults | dict(choice))
 
         update: dict[str, Any] = {
             "error": Task.of(self.source.preprocessing, config.error, self.catalogue).error_name,
@@ -80,7 +78,7 @@ class Experiment:
             with blame("model.name"):
                 defaults = self.catalogue.defaults("model", config.model.name)
             defaults.pop("outputs", None)  # which the data give
-            update["model"] = Choice.model_validate(defaults | dict(config.model))
+            update["model"] = Call.model_validate(defaults | dict(config.model))
         else:
             update["network"] = [
                 la.model_copy(update={"player": with_defaults(la.player, f"network.{i}.player")})

@@ -7,13 +7,11 @@ from typing import Any, cast
 
 import jax
 
-from deepgames.lab.build.origin import read_meaning
+from deepgames.lab.build.origin import is_under, read_meaning, weight_names
 from deepgames.lab.build.setup import blank_inputs, build_setup
-from deepgames.lab.build.weights import is_under, weight_names
 from deepgames.lab.config.bad_input import BadInput, blame
 from deepgames.lab.config.catalogue import Catalogue
-from deepgames.lab.config.data_keys import DataConfig
-from deepgames.lab.config.schema import Config
+from deepgames.lab.config.schema import Config, DataConfig
 from deepgames.lab.data.dataset import Dataset, Stream
 from deepgames.lab.data.meaning import SIDES, Meaning, difference, meaning_of
 

@@ -7,7 +7,7 @@ from jaxtyping import PyTree
 
 from deepgames.lab.config.bad_input import BadInput, blame
 from deepgames.lab.config.catalogue import BUILT_INS
-from deepgames.lab.config.schema import Choice, Config
+from deepgames.lab.config.schema import Call, Config
 from deepgames.units.memory import require_device_memory, size_in_bytes
 
 MOST_BLOCKS = 1000  # each is traced and compiled apart, and this many already take many minutes
@@ -15,13 +15,13 @@ MOST_STAGES = 24  # each doubles a resnet's width
 COPIES = 4  # of the weights: themselves, their gradients, and the ledger's two sums
 
 
-def _counts(model: Choice | None) -> Mapping[str, int]:
+def _counts(model: Call | None) -> Mapping[str, int]:
     """The arguments that say how often a stock model repeats itself."""
     given = model.arguments if model and model.name in BUILT_INS["model"] else {}
     return {key: given[key] for key in ("depth", "stages") if type(given.get(key)) is int}
 
 
-def require_room(config: Config, first_weights: Callable[[Choice | None], PyTree]) -> None:
+def require_room(config: Config, first_weights: Callable[[Call | None], PyTree]) -> None:
     """`first_weights` makes the weights of a `model` section. It is only traced."""
 
     def size(**changes: int) -> int:

@@ -1,4 +1,4 @@
-"""From the `model` section of a config to a module of any library, and how to call it."""
+"""From a config's `model` to a module of any library, how to call it, and in what precision."""
 
 import inspect
 import sys
@@ -12,7 +12,7 @@ from jax import Array
 
 from deepgames.lab.config.bad_input import BadInput
 from deepgames.lab.config.catalogue import Catalogue
-from deepgames.lab.config.schema import Choice
+from deepgames.lab.config.schema import Call, TrainConfig
 from deepgames.network.models import Model
 
 # The usual names of the flag that a module is called with, and its value in training.
@@ -27,7 +27,7 @@ RANDOM = frozenset(["key", "rngs"])  # the arguments by which a model's function
 
 
 def build_model(
-    choice: Choice, facts: Mapping[str, Any], key: Array, catalogue: Catalogue, rounds: int
+    choice: Call, facts: Mapping[str, Any], key: Array, catalogue: Catalogue, rounds: int
 ) -> Any:
     """Its function is given those of the `facts`, and of `key` and `rngs`, that it names."""
     takes, offers = catalogue.parameters("model", choice.name, "model"), {**facts, "key": key}
@@ -58,3 +58,29 @@ class AtPrecision:
         self.start, self.takes_padding = adapter.start, adapter.takes_padding
         self.train = jax.default_matmul_precision(precision)(adapter.train)
         self.evaluate = jax.default_matmul_precision(precision)(adapter.evaluate)
+
+
+_SETTINGS = {"float32": "highest", "tensorfloat32": "high", "bfloat16": "default"}
+# What JAX's settings mean for float32 arrays. A CPU has only full float32.
+_MEANINGS = {
+    "gpu": {"highest": "float32", "high": "tensorfloat32", "default": "tensorfloat32"},
+    "tpu": {"highest": "float32", "high": "three passes of bfloat16", "default": "bfloat16"},
+}
+
+
+def matmul_precision(train: TrainConfig) -> str:
+    """The setting for the network's own products. Given there, no later context can change it."""
+    # A CPU gains nothing from "highest", which can slow it down.
+    if jax.default_backend() == "cpu":
+        return "default"
+    asked = jax.default_matmul_precision.value if train.precision is None else train.precision
+    return _SETTINGS.get(asked, asked or "default")
+
+
+def precision_that_runs(train: TrainConfig) -> str:
+    if train.precision == "bfloat16":
+        return "bfloat16"
+    if jax.default_backend() == "cpu":
+        return "float32"
+    setting = matmul_precision(train)
+    return _MEANINGS.get(jax.default_backend(), {}).get(setting, setting)

@@ -9,7 +9,7 @@ import flax.linen as nn
 from deepgames.lab.config.bad_input import BadInput, blame
 from deepgames.lab.config.catalogue import Catalogue
 from deepgames.lab.config.schema import LayerConfig
-from deepgames.network.architecture import INPUT, Network, Node
+from deepgames.network.architecture import INPUT, Network, Wiring
 from deepgames.network.zanni import Gate
 from deepgames.units.checks import unknown
 
@@ -74,7 +74,7 @@ def _affine(layer: LayerConfig, outputs: int, space_axes: int) -> nn.Module | No
     return nn.Conv(kernel_size=tuple(kernel), strides=tuple(stride), padding=padding, **common)
 
 
-def _check_wiring(nodes: dict[str, Node], outputs: list[str]) -> None:
+def _check_wiring(nodes: dict[str, Wiring], outputs: list[str]) -> None:
     uses = collections.Counter(n for node in nodes.values() for n in (*node.sources, node.plus))
     uses.update(outputs)
     for index, (name, node) in enumerate(nodes.items()):
@@ -93,7 +93,7 @@ def _check_wiring(nodes: dict[str, Node], outputs: list[str]) -> None:
 def build_network(
     layers: Sequence[LayerConfig], outputs: int, space_axes: int, catalogue: Catalogue, rounds: int
 ) -> Network:
-    nodes: dict[str, Node] = {}
+    nodes: dict[str, Wiring] = {}
     for index, layer in enumerate(layers):
         earlier, key = [INPUT, *nodes], f"network.{index}"
         sources = tuple(layer.sum or layer.concat or layer.source or earlier[-1:])
@@ -102,7 +102,7 @@ def build_network(
                 raise BadInput(f"{key}: {unknown('earlier layer', source, earlier)}")
         gates = [_gate(g, f"{key}.gates.{i}", catalogue, rounds) for i, g in enumerate(layer.gates)]
         affine, name = _affine(layer, outputs, space_axes), str(layer.name)
-        nodes[name] = Node(name, sources, affine, tuple(gates), bool(layer.sum), layer.plus)
+        nodes[name] = Wiring(name, sources, affine, tuple(gates), bool(layer.sum), layer.plus)
     marked = [str(layer.name) for layer in layers if layer.output] or list(nodes)[-1:]
     _check_wiring(nodes, marked)
     return Network(tuple(nodes.values()), tuple(marked))

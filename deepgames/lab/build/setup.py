@@ -11,15 +11,14 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
-from deepgames.game.added_losses import weights_by_collection
+from deepgames.game.batches import weights_by_collection
 from deepgames.lab.build.limits import require_room
-from deepgames.lab.build.model import RANDOM, AtPrecision, build_model, mode_flags
+from deepgames.lab.build.model import RANDOM, AtPrecision, build_model, matmul_precision, mode_flags
 from deepgames.lab.build.network import build_network
-from deepgames.lab.build.precision import matmul_precision
 from deepgames.lab.build.task import Task
 from deepgames.lab.config.bad_input import blame
 from deepgames.lab.config.catalogue import Catalogue
-from deepgames.lab.config.schema import Choice, Config
+from deepgames.lab.config.schema import Call, Config
 from deepgames.network.models import Model, as_model
 from deepgames.units.trees import Error, Inputs, Outputs, Params, Variables
 
@@ -72,7 +71,7 @@ def build_setup(
     shape, precision = preprocessing["shape"], matmul_precision(config.train)
     dtype = jnp.bfloat16 if config.train.precision == "bfloat16" else None
 
-    def made(key: Array, choice: Choice | None = config.model) -> Any:
+    def made(key: Array, choice: Call | None = config.model) -> Any:
         if choice is not None:
             facts = {"outputs": task.outputs, "input_shape": shape and tuple(shape), "dtype": dtype}
             return build_model(choice, facts, key, catalogue, rounds)
@@ -100,7 +99,7 @@ def build_setup(
         with jax.ensure_compile_time_eval() if config.model else contextlib.nullcontext():
             return made(jax.random.key(0))
 
-    def first_weights(choice: Choice | None) -> Params:
+    def first_weights(choice: Call | None) -> Params:
         """A function that draws weights is only traced. One that may load them is called once."""
         key = jax.random.key(0)
         module = made(key, choice) if is_seeded or choice != config.model else model()

@@ -13,7 +13,7 @@ from jax import Array
 from deepgames.lab.config.bad_input import BadInput, blame
 from deepgames.lab.config.catalogue import Catalogue
 from deepgames.network import errors
-from deepgames.units.convex import known_convex
+from deepgames.units.checks import known_convex
 from deepgames.units.trees import Error, Outputs, Targets
 
 # What an example's target is, as `labels` in preprocessing.json says.

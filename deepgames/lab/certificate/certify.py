@@ -8,10 +8,10 @@ from typing import Any
 import jax
 import numpy as np
 
-from deepgames._xla.lapack import one_lapack_thread
+from deepgames._xla.batching import one_lapack_thread
 from deepgames.game.state import GameState
 from deepgames.lab.build.experiment import Experiment
-from deepgames.lab.build.precision import precision_that_runs
+from deepgames.lab.build.model import precision_that_runs
 from deepgames.lab.certificate import measures, past
 from deepgames.lab.certificate.headline import headline, headline_sentences
 from deepgames.lab.certificate.now import Now, what_could_be_saved

@@ -4,13 +4,13 @@ from typing import Any
 
 import numpy as np
 
-from deepgames.analysis.bracket import IF_CONVEX, LOWER_ONLY, PROVED
+from deepgames.analysis.search import IF_CONVEX, LOWER_ONLY, PROVED
 from deepgames.lab.build.experiment import Experiment
 from deepgames.lab.certificate.now import Now
 from deepgames.lab.certificate.past import Past
 from deepgames.lab.certificate.sentences import NO_SET, Terms
 from deepgames.lab.store.formatting import at_least, at_most, bracket, number
-from deepgames.units.convex import is_known_convex
+from deepgames.units.checks import is_known_convex
 
 SETTLED = 0.01  # the share of the training loss that no single unit can save once it has settled
 LAYERS_SHOWN = 8

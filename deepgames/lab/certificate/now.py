@@ -9,22 +9,25 @@ import numpy as np
 
 from deepgames._xla.compiling import quick_jit
 from deepgames.analysis import gaps
-from deepgames.analysis.chunks import chunks
 from deepgames.analysis.gating import shares_on
 from deepgames.analysis.responses import Responses
 from deepgames.analysis.search import Goal
-from deepgames.analysis.streamed import Case
-from deepgames.game.added_losses import with_penalties
+from deepgames.analysis.streamed import Case, chunks
+from deepgames.game.batches import with_penalties
 from deepgames.game.state import GameState
 from deepgames.lab.build.experiment import Experiment
-from deepgames.lab.certificate.choices import WORK, default_iterations, resolve_units
-from deepgames.lab.certificate.contest import SLACK, Contest
-from deepgames.lab.certificate.sampling import interval
-from deepgames.lab.certificate.scouting import Prospect, scout
-from deepgames.lab.data.shuffling import rows_at
-from deepgames.units.convex import least_value
+from deepgames.lab.certificate.contest import (
+    SLACK,
+    WORK,
+    Contest,
+    default_iterations,
+    resolve_units,
+)
+from deepgames.lab.certificate.scouting import Prospect, interval, scout
+from deepgames.lab.data.dataset import rows_at
+from deepgames.units.checks import least_value
+from deepgames.units.layout import matrix_of
 from deepgames.units.ledger import accounts
-from deepgames.units.on_host import matrix_of
 from deepgames.units.trees import Inputs, Outputs, Params, Updates
 
 SIZES = (0.001, 0.01, 0.1, 1.0)  # of moves, as shares of the diameter of a unit's set

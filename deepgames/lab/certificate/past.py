@@ -9,15 +9,12 @@ from deepgames._xla.compiling import quick_jit
 from deepgames.analysis.search import Goal, Room
 from deepgames.game.state import GameState
 from deepgames.lab.build.experiment import Experiment
-from deepgames.lab.certificate.choices import default_iterations
-from deepgames.lab.certificate.contest import SLACK, Contest
+from deepgames.lab.certificate.contest import SLACK, Contest, default_iterations
 from deepgames.lab.certificate.rerun import Rerun
-from deepgames.lab.certificate.sampling import RoundSample
-from deepgames.lab.certificate.scouting import Prospect, scout
-from deepgames.units.convex import least_value
-from deepgames.units.layout import by_layer
+from deepgames.lab.certificate.scouting import Prospect, RoundSample, scout
+from deepgames.units.checks import least_value
+from deepgames.units.layout import by_layer, matrix_of
 from deepgames.units.ledger import Account, accounts, relative_regret, waking_regret
-from deepgames.units.on_host import matrix_of
 
 WAVE, WAVES = 4, 8  # units that are solved at once, and how often that is done in one layer
 SCOUTED_LAYERS, JUDGED = 5, 2

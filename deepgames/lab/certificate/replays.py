@@ -6,7 +6,7 @@ Each may use up the state that it is given. Whether it repeats the run is for `c
 """
 
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple
 
 import jax
@@ -17,15 +17,64 @@ from jaxtyping import PyTree
 
 from deepgames._xla.compiling import compiled, quick_jit
 from deepgames.analysis.recording import Tape
+from deepgames.game.batches import Penalties
 from deepgames.game.state import GameState
-from deepgames.lab.certificate.tally import Tally
 from deepgames.lab.train.engine import Engine
+from deepgames.units.layout import Roster, by_layer
 from deepgames.units.ledger import accounts
 from deepgames.units.memory import size_in_bytes
-from deepgames.units.trees import OptState
+from deepgames.units.sums import Sum
+from deepgames.units.trees import OptState, Params
 
 
-class Notes(NamedTuple):
+class Tally(NamedTuple):
+    online: Sum  # of every example's loss
+    losses: dict[str, Sum]  # of the round's loss
+    penalties: dict[str, tuple[Sum, Sum, Sum]]  # of the penalty p, of ∇p, and of <∇p, w>
+
+    @staticmethod
+    def empty(layers: Roster, penalty: Penalties) -> "Tally":
+        def zeros(*shape: int) -> Sum:
+            return Sum.zeros(shape, jnp.result_type(float))
+
+        charged = [
+            layers[n] for n, charge in by_layer(penalty, layers, "penalty").items() if charge
+        ]
+        return Tally(
+            zeros(),
+            {name: zeros(layer.units) for name, layer in layers.items()},
+            {
+                la.name: (zeros(la.units), zeros(la.size, la.units), zeros(la.units))
+                for la in charged
+            },
+        )
+
+    def after(
+        self,
+        layers: Roster,
+        penalty: Penalties,
+        params: Params,
+        awake: Mapping[str, Array],
+        losses: Mapping[str, Array],
+        total: Array,
+    ) -> "Tally":
+        """`losses` are the round's as each layer saw it. `total` is the sum over its examples."""
+
+        def add(name: str, sums: Sum, term: Array) -> Sum:
+            return sums.add(jnp.where(awake[name], term, 0))
+
+        penalties, charges = {}, by_layer(penalty, layers, "penalty")
+        for name, sums in self.penalties.items():
+            w = layers.split(params)[name]
+            paid, pull = jax.vmap(jax.value_and_grad(charges[name]), 1, (0, 1))(w)
+            terms = zip(sums, (paid, pull, jnp.sum(pull * w, axis=0)), strict=True)
+            paid, pulls, pulled = (add(name, *pair) for pair in terms)
+            penalties[name] = paid, pulls, pulled
+        waking = {name: add(name, sums, losses[name]) for name, sums in self.losses.items()}
+        return Tally(self.online.add(total), waking, penalties)
+
+
+class ReplayNotes(NamedTuple):
     """What a replay keeps of the rounds so far."""
 
     tracked: OptState  # of the trackers of regret against maps
@@ -34,8 +83,12 @@ class Notes(NamedTuple):
     tally: Tally
 
 
-Watch = Callable[[PyTree, Notes, GameState, Array], Notes]  # (arrays, notes, state, rows)
-Replay = Callable[[GameState, Notes, int, int], tuple[GameState, Notes]]  # rounds [first, stop)
+Watch = Callable[
+    [PyTree, ReplayNotes, GameState, Array], ReplayNotes
+]  # (arrays, notes, state, rows)
+Replay = Callable[
+    [GameState, ReplayNotes, int, int], tuple[GameState, ReplayNotes]
+]  # rounds [first, stop)
 BLOCK_BYTES = 32_000_000
 
 
@@ -63,15 +116,22 @@ def in_blocks(engine: Engine, watch: Watch) -> Replay:
 
     @functools.partial(quick_jit, brief=False, donate_argnums=0)
     def look(
-        notes: Notes, state: GameState, stack: PyTree, arrays: PyTree, table: Array, count: Array
+        notes: ReplayNotes,
+        state: GameState,
+        stack: PyTree,
+        arrays: PyTree,
+        table: Array,
+        count: Array,
     ) -> PyTree:
-        def one_round(at: Array, notes: Notes) -> PyTree:
+        def one_round(at: Array, notes: ReplayNotes) -> PyTree:
             then = state.replace(**jax.tree.map(lambda leaf: leaf[at], stack))
             return watch(arrays, notes, then, table[at])
 
         return jax.lax.fori_loop(0, count, one_round, notes)
 
-    def replay(state: GameState, notes: Notes, first: int, stop: int) -> tuple[GameState, Notes]:
+    def replay(
+        state: GameState, notes: ReplayNotes, first: int, stop: int
+    ) -> tuple[GameState, ReplayNotes]:
         while first < stop:
             arrays, (table,), count = engine.feed.piece(first, min(first + block, stop))
             if not programs:
@@ -88,7 +148,9 @@ def round_by_round(engine: Engine, watch: Watch) -> Replay:
     """Compiled in another scan, a large model's step may be fused, and so rounded, differently."""
     watch = quick_jit(watch, brief=False, donate_argnums=1)
 
-    def replay(state: GameState, notes: Notes, first: int, stop: int) -> tuple[GameState, Notes]:
+    def replay(
+        state: GameState, notes: ReplayNotes, first: int, stop: int
+    ) -> tuple[GameState, ReplayNotes]:
         for played in range(first, stop):
             arrays, (table,), _ = engine.feed.piece(played, played + 1)
             notes = watch(arrays, jax.block_until_ready(notes), state, table[0])
@@ -105,7 +167,9 @@ def unwatched(engine: Engine) -> Replay:
     met the largest losses, which can only raise its bound.
     """
 
-    def replay(state: GameState, notes: Notes, first: int, stop: int) -> tuple[GameState, Notes]:
+    def replay(
+        state: GameState, notes: ReplayNotes, first: int, stop: int
+    ) -> tuple[GameState, ReplayNotes]:
         if first == stop:
             return state, notes
         online, met, penalties = notes.tally

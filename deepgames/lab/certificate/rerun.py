@@ -14,14 +14,13 @@ from deepgames.analysis.recording import Recording, Round, Tape
 from deepgames.analysis.streamed import Case
 from deepgames.game.accumulation import NOT_IN_PARTS
 from deepgames.game.game import as_each_layer_saw_it
-from deepgames.game.moving import as_one_round
+from deepgames.game.rules import as_one_round
 from deepgames.game.state import GameState
 from deepgames.lab.build.experiment import Experiment
 from deepgames.lab.certificate import replays
-from deepgames.lab.certificate.choices import WORK, is_dense, resolve_units
-from deepgames.lab.certificate.replays import Notes
-from deepgames.lab.certificate.sampling import RoundSample
-from deepgames.lab.certificate.tally import Tally
+from deepgames.lab.certificate.contest import WORK, is_dense, resolve_units
+from deepgames.lab.certificate.replays import ReplayNotes, Tally
+from deepgames.lab.certificate.scouting import RoundSample
 from deepgames.lab.config.bad_input import BadInput, blame
 from deepgames.lab.train.engine import Engine
 from deepgames.units.custom_maps import track_maps
@@ -186,7 +185,7 @@ def rerun(engine: Engine, rounds: int, recording: Recording) -> Rerun:
     evaluator = Evaluator(game, _round_at(experiment, state, 0), policies, options.monitors)
     layers = game.roster(state)
 
-    def watch(arrays: PyTree, notes: Notes, state: GameState, rows: jax.Array) -> Notes:
+    def watch(arrays: PyTree, notes: ReplayNotes, state: GameState, rows: jax.Array) -> ReplayNotes:
         played = Round(state, source.batch(arrays, rows, state.rounds), source.mask(rows))
         turns = as_each_layer_saw_it(game, *played)
         grads, awake = as_one_round(layers, turns)
@@ -197,11 +196,11 @@ def rerun(engine: Engine, rounds: int, recording: Recording) -> Rerun:
             layers, game.penalty, state.params, awake, losses, first.loss * first.examples
         )
         tape = recording.record(notes.tape, played)
-        return Notes(tracked, tape, evaluator.record(notes.monitors, played), tally)
+        return ReplayNotes(tracked, tape, evaluator.record(notes.monitors, played), tally)
 
-    def no_notes(params: Params) -> Notes:
+    def no_notes(params: Params) -> ReplayNotes:
         tally = Tally.empty(layers, game.penalty)
-        return Notes(trackers.init(params), recording.empty(), evaluator.empty(), tally)
+        return ReplayNotes(trackers.init(params), recording.empty(), evaluator.empty(), tally)
 
     notes = quick_jit(no_notes)(state.params)
     asked = recording.chosen, notes.tracked[0].moments, options.maps, evaluator.gates

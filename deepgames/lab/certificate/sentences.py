@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from deepgames.analysis.bracket import PROVED
+from deepgames.analysis.search import PROVED
 from deepgames.lab.build.experiment import Experiment
 from deepgames.lab.build.task import TOKENS
 from deepgames.lab.store.formatting import at_most, bracket, number

@@ -18,9 +18,8 @@ import optax.contrib
 
 from deepgames import monitors, players
 from deepgames.lab.config.bad_input import BadInput, blame
+from deepgames.lab.config.built_ins import gpt, resnet, transformer, warmup_decay
 from deepgames.lab.config.plugins import GIVEN, Functions, as_functions, load_plugin
-from deepgames.lab.config.stock_models import gpt, resnet, transformer
-from deepgames.lab.config.warmup_decay import warmup_decay
 from deepgames.network import errors, gates
 from deepgames.players.nprop_optimiser import nprop_optimiser
 from deepgames.units.checks import is_traced, require_positive, unknown

@@ -11,8 +11,7 @@ import pydantic
 
 from deepgames.lab.config.bad_input import BadInput, blame
 from deepgames.lab.config.catalogue import Catalogue
-from deepgames.lab.config.schema import Config
-from deepgames.lab.config.sections import Section
+from deepgames.lab.config.schema import Config, Keys
 from deepgames.lab.config.yaml_text import (
     MAX_CONFIG_BYTES,
     TEXT_KEYS,
@@ -24,7 +23,7 @@ from deepgames.lab.config.yaml_text import (
 from deepgames.units.checks import unknown
 
 ConfigLike = str | Path | Mapping[str, Any]
-Keys = typing.TypeVar("Keys", bound=Section)
+SomeKeys = typing.TypeVar("SomeKeys", bound=Keys)
 
 
 def presets() -> dict[str, Path]:
@@ -114,7 +113,7 @@ def _override(tree: dict[str, Any], overrides: Mapping[str, Any], catalogue: Cat
 
 def _keys_at(section: Any, location: Sequence[int | str]) -> list[str]:
     def section_in(annotation: Any) -> Any:
-        if isinstance(annotation, type) and issubclass(annotation, Section):
+        if isinstance(annotation, type) and issubclass(annotation, Keys):
             return annotation
         return next(filter(None, map(section_in, typing.get_args(annotation))), None)
 
@@ -124,7 +123,7 @@ def _keys_at(section: Any, location: Sequence[int | str]) -> list[str]:
     return [field.alias or key for key, field in section.model_fields.items()]
 
 
-def _explain(section: type[Section], error: pydantic.ValidationError) -> str:
+def _explain(section: type[Keys], error: pydantic.ValidationError) -> str:
     lines: dict[str, str] = {}
     for fault in error.errors():
         # Pydantic appends the name of each member of a union that it tried.
@@ -144,7 +143,7 @@ def _explain(section: type[Section], error: pydantic.ValidationError) -> str:
     return "\n".join(list(lines.values())[:5])
 
 
-def validated(section: type[Keys], tree: Mapping[str, Any]) -> Keys:
+def validated(section: type[SomeKeys], tree: Mapping[str, Any]) -> SomeKeys:
     try:
         return section.model_validate(tree)
     except pydantic.ValidationError as error:

@@ -3,16 +3,166 @@
 import os
 from typing import Annotated, Any, Literal, Self
 
-from pydantic import BeforeValidator, ConfigDict, Field, model_validator
+from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, ValidationError, model_validator
 
 from deepgames.game.accumulation import NOT_IN_PARTS
-from deepgames.lab.config.data_keys import DataConfig
-from deepgames.lab.config.race_keys import RaceConfig
-from deepgames.lab.config.sections import Count, Name, Names, Section, Seed, listed
 from deepgames.units.layout import Role
 
 
-class Choice(Section):
+def listed(value: object) -> object:
+    return [value] if isinstance(value, str | int | float) else value
+
+
+Count = Annotated[int, Field(ge=1)]
+Seed = Annotated[int, Field(ge=0, lt=2**32)]
+Share = Annotated[float, Field(ge=0, lt=1)]
+Name = Annotated[str, Field(pattern=r"^[A-Za-z][A-Za-z0-9_]*$")]
+Names = Annotated[list[Name], BeforeValidator(listed)]
+Columns = Annotated[list[str | int], BeforeValidator(listed)]
+
+
+class Keys(BaseModel):
+    model_config = ConfigDict(extra="forbid", strict=True, allow_inf_nan=False)
+
+
+class DataConfig(Keys):
+    model_config = ConfigDict(extra="allow")  # for the arguments of a user's source
+    name: str | None = None
+    path: str | None = None
+    validation: Share | None = None
+    test: Share | None = None
+    task: Literal["classification", "regression", "autoencoding", "sequence"] | None = None
+    format: (
+        Literal["csv", "xlsx", "parquet", "libsvm", "npz", "npy", "idx", "cifar10", "text"] | None
+    ) = None
+    target: str | int | None = None
+    categorical: Columns | None = None
+    numeric: Columns | None = None
+    ignore: Columns | None = None
+    missing: Annotated[list[str | int | float], BeforeValidator(listed)] | None = None
+    literal: Annotated[list[str], BeforeValidator(listed)] | None = None
+    sheet: str | None = None
+    separator: str | None = None
+    quotes: bool | None = None
+    decimal: Literal[".", ","] | None = None
+    header: bool | None = None
+    skip: Annotated[int, Field(ge=0)] | None = None
+    encoding: str | None = None
+    scale: bool | None = None
+    split_seed: Seed = 0
+    named_splits: bool | None = None
+    pool: Count | None = None
+    examples: Annotated[int, Field(ge=1, lt=2**31)] | None = None
+    drift: list[Annotated[int, Field(ge=1, lt=2**31)]] | None = None
+    bits: Annotated[int, Field(ge=1, le=20)] | None = None
+    context: Count | None = None
+    tokens: Literal["bytes", "characters", "ids"] | None = None
+    vocabulary: Annotated[int, Field(ge=2, lt=2**31)] | None = None
+    dtype: Literal["uint8", "uint16", "uint32", "int16", "int32", "int64"] | None = None
+    evaluated: Count | None = None
+    sparse: bool | None = None
+
+    @property
+    def is_own_source(self) -> bool:
+        return "." in (self.name or "")
+
+    def with_defaults(self, **defaults: Any) -> Self:
+        """A copy with these values for the keys that are not set."""
+        return self.model_copy(update={k: v for k, v in defaults.items() if dict(self)[k] is None})
+
+    @model_validator(mode="after")
+    def _digits_by_default(self) -> Self:
+        if self.name is None and "path" not in self.model_fields_set:
+            self.name = "digits"
+        return self
+
+    @model_validator(mode="after")
+    def _only_a_source_has_other_keys(self) -> Self:
+        if self.model_extra and not self.is_own_source:
+            faults: Any = [
+                {"type": "extra_forbidden", "loc": (key,), "input": value}
+                for key, value in self.model_extra.items()
+            ]
+            raise ValidationError.from_exception_data("DataConfig", faults)
+        return self
+
+
+Part = Annotated[float, Field(ge=0, le=1)]
+
+
+class Range(Keys):
+    """Where to search for one number. It is searched by its logarithm if `low` is above 0."""
+
+    low: float
+    high: float
+    integers: bool = False
+    widen: bool = True
+
+    @model_validator(mode="before")
+    @classmethod
+    def _pair(cls, value: Any) -> Any:
+        if isinstance(value, list | tuple) and len(value) == 2:
+            return {"low": value[0], "high": value[1]}
+        if not isinstance(value, dict | Range):
+            raise ValueError(f"a range is [low, high], or null to tune nothing, but got {value!r}")
+        return value
+
+    @model_validator(mode="after")
+    def _rises(self) -> Self:
+        if self.low > self.high:
+            raise ValueError(f"the ends are reversed. Write [{self.high:g}, {self.low:g}]")
+        if self.low == self.high:
+            raise ValueError("the ends are equal. To fix a number, set it, and give the range null")
+        if self.integers and (self.low % 1 or self.high % 1):
+            raise ValueError("with `integers`, both ends must be whole numbers")
+        return self
+
+
+def _by_dotted_key(tree: Any) -> Any:
+    """An override such as race.ranges.player.epsilon arrives as nested keys."""
+    if not isinstance(tree, dict):
+        return tree
+    flat: dict[str, Any] = {}
+    for key, value in tree.items():
+        if isinstance(value, dict) and value and not set(value) & set(Range.model_fields):
+            flat |= {f"{key}.{below}": item for below, item in _by_dotted_key(value).items()}
+        else:
+            flat[str(key)] = value
+    return flat
+
+
+Ranges = Annotated[dict[str, Range | None], BeforeValidator(_by_dotted_key)]
+
+
+class Rival(Keys):
+    player: str | dict[str, Any] | None = None  # by default, the player with the rival's name
+    within: str | dict[str, Any] | None = None
+    ranges: Ranges = {}
+
+
+class Schedule(Keys):
+    warmup: Part = 0.05
+    decay: Part = 0.5
+
+    @model_validator(mode="after")
+    def _fits(self) -> Self:
+        if self.warmup + self.decay > 1:
+            raise ValueError("warmup and decay are shares of the rounds, whose sum is at most 1")
+        return self
+
+
+class RaceConfig(Keys):
+    against: Annotated[list[str], BeforeValidator(listed)] = []
+    trials: Annotated[int, Field(ge=1, le=10_000)] = 10
+    seeds: Annotated[int, Field(ge=1, le=1000)] = 5
+    ranges: Ranges = {}
+    rivals: dict[str, Rival] = {}
+    schedule: Schedule | None = Schedule()
+    lengths: list[Annotated[float, Field(gt=0, le=100)]] = [0.25, 0.35, 0.5, 0.7, 0.85]
+    together: Count | None = None
+
+
+class Call(Keys):
     """A function by name, with its arguments beside the name."""
 
     model_config = ConfigDict(extra="allow")
@@ -28,17 +178,17 @@ class Choice(Section):
         return dict(self.model_extra or {})
 
 
-class PlayerChoice(Choice):
+class PlayerCall(Call):
     whole: bool = False
     clip: Annotated[float, Field(gt=0)] | None = None
 
 
-class PenaltyConfig(Section):
+class PenaltyConfig(Keys):
     l1: Annotated[float, Field(ge=0)] = 0.0
     l2: Annotated[float, Field(ge=0)] = 0.0
 
 
-class LayerConfig(Section):
+class LayerConfig(Keys):
     name: Name | None = None
     dense: Count | Literal["outputs"] | None = None
     conv: Count | Literal["outputs"] | None = None
@@ -56,8 +206,8 @@ class LayerConfig(Section):
     init_scale: Annotated[float, Field(gt=0)] = 1.0
     init_bias: float = 0.0
     protagonist: Literal["unit", "layer"] = "unit"
-    player: PlayerChoice | None = None
-    within: Choice | None = None
+    player: PlayerCall | None = None
+    within: Call | None = None
     penalty: PenaltyConfig | None = None
 
     @property
@@ -93,12 +243,12 @@ class LayerConfig(Section):
         return self
 
 
-class LayerRules(Section):
+class LayerRules(Keys):
     """What differs for one layer of a `model`, or for one kind of layer."""
 
     role: Role | None = None
-    player: PlayerChoice | None = None
-    within: Choice | None = None
+    player: PlayerCall | None = None
+    within: Call | None = None
     penalty: PenaltyConfig | None = None
 
 
@@ -106,7 +256,7 @@ def _path_as_text(value: object) -> object:
     return os.fspath(value) if isinstance(value, os.PathLike) else value
 
 
-class TrainConfig(Section):
+class TrainConfig(Keys):
     epochs: Count = 5
     rounds: Count | None = None
     batch_size: Count = 1
@@ -140,7 +290,7 @@ class TrainConfig(Section):
 Units = Literal["all", "layer"] | Count | list[Annotated[int, Field(ge=0)]]
 
 
-class CertifyConfig(Section):
+class CertifyConfig(Keys):
     nash: Units | dict[str, Units] | None = None
     hindsight: Units | dict[str, Units] | None = None
     replay: bool = True
@@ -157,19 +307,19 @@ class CertifyConfig(Section):
     tolerance: Annotated[float, Field(gt=0)] = 0.01
 
 
-class Config(Section):
+class Config(Keys):
     seed: Seed = 0
     data: DataConfig = DataConfig(name="digits")
     network: Annotated[list[LayerConfig], Field(min_length=1)] | None = None
-    model: Choice | None = None
+    model: Call | None = None
     train_kwargs: dict[str, Any] | None = None
     eval_kwargs: dict[str, Any] | None = None
     sown_losses: list[str] | dict[str, float] | None = None
     layers: dict[str, LayerRules] | None = None
     error: str | None = None
     metrics: dict[Name, str] | None = None
-    player: PlayerChoice
-    within: Choice | None = None
+    player: PlayerCall
+    within: Call | None = None
     penalty: PenaltyConfig | None = None
     train: TrainConfig = TrainConfig()
     certify: CertifyConfig = CertifyConfig()
@@ -206,7 +356,7 @@ def _without_unset(value: Any) -> Any:
         return [_without_unset(item) for item in value]
     if isinstance(value, dict):
         return {key: _without_unset(item) for key, item in value.items()}
-    if not isinstance(value, Section):
+    if not isinstance(value, Keys):
         return value
     fields = type(value).model_fields
     return {

@@ -11,7 +11,7 @@ import numpy as np
 import pandas as pd
 
 from deepgames.lab.config.bad_input import BadInput, blame
-from deepgames.lab.config.data_keys import DataConfig
+from deepgames.lab.config.schema import DataConfig
 from deepgames.lab.data.dataset import (
     Examples,
     Part,

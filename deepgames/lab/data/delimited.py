@@ -7,7 +7,7 @@ import statistics
 import clevercsv
 import pandas as pd
 
-from deepgames.lab.config.data_keys import DataConfig
+from deepgames.lab.config.schema import DataConfig
 from deepgames.lab.data.cells import MISSING, NUMBER, count_numbers
 from deepgames.lab.data.dataset import Known
 

@@ -16,7 +16,7 @@ from typing import IO, Any
 import numpy as np
 
 from deepgames.lab.config.bad_input import BadInput, blame
-from deepgames.lab.config.data_keys import DataConfig
+from deepgames.lab.config.schema import DataConfig
 
 SPLITS = ("train", "validation", "test")
 SPLIT_WORDS = {

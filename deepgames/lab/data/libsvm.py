@@ -11,7 +11,7 @@ import scipy.sparse
 from scipy.sparse import csr_matrix
 
 from deepgames.lab.config.bad_input import BadInput, blame
-from deepgames.lab.config.data_keys import DataConfig
+from deepgames.lab.config.schema import DataConfig
 from deepgames.lab.data.arrays import FEWER, as_inputs
 from deepgames.lab.data.dataset import Examples, Stream, sets_of
 from deepgames.lab.data.encoding import Recipe, scaled_target

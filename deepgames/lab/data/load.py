@@ -12,7 +12,7 @@ import scipy.sparse
 
 from deepgames.lab.config.bad_input import BadInput, blame
 from deepgames.lab.config.catalogue import Catalogue
-from deepgames.lab.config.data_keys import DataConfig
+from deepgames.lab.config.schema import DataConfig
 from deepgames.lab.data.arrays import npy_files, npy_stream, npz_examples, role_of
 from deepgames.lab.data.built_in import READERS
 from deepgames.lab.data.dataset import Dataset, Examples, Stream, evaluable, split_rows

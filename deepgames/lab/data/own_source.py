@@ -12,7 +12,7 @@ from jaxtyping import PyTree
 
 from deepgames.lab.config.bad_input import BadInput, blame
 from deepgames.lab.config.catalogue import ALL_ROUNDS, Catalogue
-from deepgames.lab.config.data_keys import DataConfig
+from deepgames.lab.config.schema import DataConfig
 from deepgames.lab.data.dataset import Part, Stream, described, evaluable, split_parts
 from deepgames.lab.data.files import SPLITS
 from deepgames.lab.data.tasks import LABELS, are_tokens, find_task, is_integers

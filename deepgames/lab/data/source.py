@@ -14,9 +14,8 @@ from jax import Array
 from jaxtyping import PyTree
 
 from deepgames.lab.config.bad_input import BadInput
-from deepgames.lab.config.data_keys import DataConfig
-from deepgames.lab.data.dataset import Dataset, Stream
-from deepgames.lab.data.shuffling import Split, fixed_sample, rows_at, shuffled
+from deepgames.lab.config.schema import DataConfig
+from deepgames.lab.data.dataset import Dataset, Split, Stream, fixed_sample, rows_at, shuffled
 from deepgames.units.trees import Batch
 
 PADDING = -1  # in a table of rows: no example

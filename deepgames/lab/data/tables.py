@@ -10,7 +10,7 @@ import pandas as pd
 import pyarrow.dataset
 
 from deepgames.lab.config.bad_input import BadInput, blame
-from deepgames.lab.config.data_keys import DataConfig
+from deepgames.lab.config.schema import DataConfig
 from deepgames.lab.data import cells
 from deepgames.lab.data.dataset import Examples, Known, sets_of
 from deepgames.lab.data.delimited import Rows, find_table, split_text

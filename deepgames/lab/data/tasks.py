@@ -6,7 +6,7 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from deepgames.lab.config.bad_input import BadInput
-from deepgames.lab.config.data_keys import DataConfig
+from deepgames.lab.config.schema import DataConfig
 from deepgames.units.trees import Inputs, Targets
 
 LARGEST_ID = 2**31 - 2

@@ -11,7 +11,7 @@ from typing import Any
 import numpy as np
 
 from deepgames.lab.config.bad_input import BadInput
-from deepgames.lab.config.data_keys import DataConfig
+from deepgames.lab.config.schema import DataConfig
 from deepgames.lab.data.dataset import Stream, described, numbered, split_sizes
 from deepgames.lab.data.files import (
     OPENERS,

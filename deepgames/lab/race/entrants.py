@@ -11,8 +11,7 @@ from deepgames.lab.config.bad_input import BadInput, blame
 from deepgames.lab.config.catalogue import Catalogue, values_taken
 from deepgames.lab.config.flat_keys import flatten
 from deepgames.lab.config.loading import load_config
-from deepgames.lab.config.race_keys import RaceConfig, Range, Rival
-from deepgames.lab.config.schema import Config
+from deepgames.lab.config.schema import Config, RaceConfig, Range, Rival
 from deepgames.lab.race.search import Setting, rounded, scaled, unscaled
 
 RATE = "player.learning_rate"

@@ -7,14 +7,14 @@ from typing import Any
 
 import pandas as pd
 
-from deepgames._xla.lapack import one_lapack_thread
+from deepgames._xla.batching import one_lapack_thread
 from deepgames.lab.build.experiment import Experiment, prepare
 from deepgames.lab.config.bad_input import BadInput
 from deepgames.lab.config.catalogue import Catalogue
 from deepgames.lab.config.flat_keys import RESUMABLE
 from deepgames.lab.config.loading import ConfigLike, load_config
 from deepgames.lab.config.plugins import naming
-from deepgames.lab.config.race_keys import RaceConfig
+from deepgames.lab.config.schema import RaceConfig
 from deepgames.lab.race import scoring, sentences
 from deepgames.lab.race.entrants import USUAL_RATE, Entrant, entrants_of
 from deepgames.lab.race.search import Setting

@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from deepgames.lab.config.race_keys import Range
+from deepgames.lab.config.schema import Range
 
 Setting = dict[str, float]
 NEAR = 0.1  # the share of a range, at each end, that counts as its edge

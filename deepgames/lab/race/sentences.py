@@ -4,7 +4,7 @@ from collections.abc import Sequence
 
 import pandas as pd
 
-from deepgames.lab.config.race_keys import RaceConfig
+from deepgames.lab.config.schema import RaceConfig
 from deepgames.lab.race.scoring import edges
 from deepgames.lab.race.stages import Outcome
 from deepgames.lab.store.formatting import Row, counted, with_interval

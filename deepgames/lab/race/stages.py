@@ -12,7 +12,7 @@ import jax
 import numpy as np
 
 from deepgames.lab.build.experiment import Experiment
-from deepgames.lab.config.race_keys import RaceConfig
+from deepgames.lab.config.schema import RaceConfig
 from deepgames.lab.race.entrants import Entrant
 from deepgames.lab.race.search import Setting, Tuner, best_of
 from deepgames.lab.race.track import Heat, Track

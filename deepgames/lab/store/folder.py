@@ -5,6 +5,7 @@ import itertools
 import json
 import math
 import os
+import re
 import secrets
 import tempfile
 import time
@@ -19,7 +20,30 @@ import pandas as pd
 from deepgames.lab.config.bad_input import BadInput, blame
 from deepgames.lab.config.schema import Config
 from deepgames.lab.config.yaml_text import dump_yaml
-from deepgames.lab.store.escaping import without_formulas
+
+_FORMULA = re.compile(r"\s*[-+=@].", re.DOTALL)
+_NUMBER = re.compile(r"[-+](\d+\.?\d*|\.\d+)([eE][-+]?\d+)?")
+# Control characters but tab and newline, marks that reorder text, and bytes that were not UTF-8.
+_CONTROL = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069\ud800-\udfff]")
+
+
+def _as_text(cell: object) -> object:
+    is_formula = isinstance(cell, str) and _FORMULA.match(cell) and not _NUMBER.fullmatch(cell)
+    return f"'{cell}" if is_formula else cell
+
+
+def without_formulas(table: pd.DataFrame) -> pd.DataFrame:
+    """With an apostrophe before each cell or name that a spreadsheet would run, such as =1+1."""
+    safe = table.copy()
+    for name, column in table.select_dtypes(exclude=["number", "bool"]).items():
+        safe[name] = pd.Series(map(_as_text, column), table.index, dtype=object)
+    return safe.rename(columns=_as_text)
+
+
+def printable(text: str) -> str:
+    """With the characters that a terminal would obey spelt out, as Python spells them."""
+    return _CONTROL.sub(lambda found: ascii(found[0])[1:-1], text)
+
 
 FORMAT = 3
 LOCK = ".lock"

@@ -5,6 +5,7 @@ All of it is NumPy's work, since JAX would compile a program for each shape.
 """
 
 import contextlib
+import importlib.util
 import zipfile
 import zlib
 from collections.abc import Collection, Iterator, Mapping, Sequence
@@ -12,8 +13,9 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
+import pandas as pd
 
-from deepgames.lab.config.bad_input import blame
+from deepgames.lab.config.bad_input import BadInput, blame
 from deepgames.lab.store.folder import writing
 from deepgames.units.layout import LayerEntry, Roster
 from deepgames.units.trees import Params
@@ -173,3 +175,23 @@ def forget_after(folder: Path, rounds: int) -> None:
         if at > rounds or b"%d" % at not in logged:
             path.unlink()
     (folder / HISTORY / WEIGHTS).unlink(missing_ok=True)
+
+
+def require_tensorboard() -> None:
+    if importlib.util.find_spec("tensorboardX") is None:
+        raise BadInput("train.tensorboard needs the tensorboardX package. Install it.")
+
+
+def log_to_tensorboard(folder: Path, row: dict[str, Any], layers: pd.DataFrame) -> None:
+    from tensorboardX import SummaryWriter
+
+    by_layer = layers.set_index("layer").drop(columns=["round", "units"]).stack()
+    scalars = row | {f"{figure}/{layer}": value for (layer, figure), value in by_layer.items()}
+    step = scalars.pop("round")
+    # The purge hides what a killed run logged from this round on.
+    with SummaryWriter(
+        str(folder / "tensorboard"), purge_step=step, filename_suffix=f".{step}"
+    ) as writer:
+        for tag, value in scalars.items():
+            if np.isfinite(value):
+                writer.add_scalar(tag, value, step)

@@ -9,7 +9,7 @@ import numpy as np
 from jaxtyping import PyTree
 
 from deepgames.game.state import GameState
-from deepgames.lab.build.weights import weight_names
+from deepgames.lab.build.origin import weight_names
 from deepgames.units.stacks import Stacked, unstacked
 
 

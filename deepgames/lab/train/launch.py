@@ -6,16 +6,23 @@ from pathlib import Path
 
 import jax
 
-from deepgames._xla.lapack import one_lapack_thread
+from deepgames._xla.batching import one_lapack_thread
 from deepgames.lab.build.experiment import Experiment
 from deepgames.lab.config.bad_input import BadInput
 from deepgames.lab.store.checkpoints import read_checkpoint
 from deepgames.lab.store.folder import create_folder, read_summary, refuse_existing, sole_writer
 from deepgames.lab.store.reopening import require_same_data, require_unedited
 from deepgames.lab.train.grouping import Family, fitted
-from deepgames.lab.train.hosts import first_hosts, is_shared, require_one_data_set
 from deepgames.lab.train.loop import OnProgress, stop_on_signal, train
-from deepgames.lab.train.placement import Placement, host_barrier, host_copy, is_writer
+from deepgames.lab.train.placement import (
+    Placement,
+    first_hosts,
+    host_barrier,
+    host_copy,
+    is_shared,
+    is_writer,
+    require_one_data_set,
+)
 from deepgames.lab.train.recorder import Progress, Recorder
 
 

@@ -14,11 +14,11 @@ from jax.experimental import multihost_utils
 
 from deepgames.game.state import GameState
 from deepgames.lab.config.bad_input import BadInput
-from deepgames.lab.train.diagnosis import first_norms, known_movements
 from deepgames.lab.train.engine import Engine
 from deepgames.lab.train.feeding import CHUNK_ROUNDS
 from deepgames.lab.train.placement import device_copy, gathered, host_copy, on_any_host
 from deepgames.lab.train.recorder import Progress, Recorder
+from deepgames.lab.train.summaries import first_norms, known_movements
 
 OnProgress = Callable[[int, int, float], None]  # rounds played, rounds in all, online loss
 CHUNK_SECONDS = 1.0  # so that the bar moves, and a signal is answered, while rounds are slow

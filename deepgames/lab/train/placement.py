@@ -1,6 +1,9 @@
-"""Where a run's arrays live: one device, or a mesh over all of them. XLA does the rest."""
+"""Where a run's arrays live, on one device or a mesh; and what its hosts must agree on."""
 
 import math
+import os
+import secrets
+from pathlib import Path
 from typing import Any
 
 import jax
@@ -10,6 +13,7 @@ from jax.sharding import Mesh, NamedSharding, PartitionSpec
 from jaxtyping import PyTree
 
 from deepgames.lab.config.bad_input import BadInput
+from deepgames.lab.store.folder import write_whole
 from deepgames.units.population import PopulationState, unit_axes
 from deepgames.units.stacks import Stacked
 from deepgames.units.trees import OptState, is_key
@@ -185,3 +189,38 @@ class Placement:
             return jax.make_array_from_process_local_data(sharding, part, shape)
 
         return jax.tree.map(put, columns)
+
+
+PROBE = ".hosts"
+
+
+def first_hosts(text: str) -> str:
+    """The first host's `text`, on every host."""
+    if jax.process_count() == 1:
+        return text
+    encoded = np.frombuffer(os.fsencode(text), np.uint8)
+    length = int(multihost_utils.broadcast_one_to_all(np.int32(len(encoded))))
+    sent = multihost_utils.broadcast_one_to_all(
+        encoded if is_writer() else np.zeros(length, np.uint8)
+    )
+    return os.fsdecode(np.asarray(sent, np.uint8).tobytes())
+
+
+def is_shared(folder: Path) -> bool:
+    """Whether there are several hosts, and `folder` is one and the same on them all."""
+    if jax.process_count() == 1:
+        return False
+    probe, token = folder / PROBE, secrets.token_hex(16)
+    if is_writer():
+        write_whole(probe, token)
+    token = first_hosts(token)
+    (is_unseen,) = on_any_host(not probe.is_file() or probe.read_text("ascii") != token)
+    if is_writer():
+        probe.unlink()
+    return not is_unseen
+
+
+def require_one_data_set(fingerprint: str) -> None:
+    """Each host feeds its own devices, so nothing else would notice that their data differ."""
+    if any(on_any_host(first_hosts(fingerprint) != fingerprint)):
+        raise BadInput("The hosts have different data. Give each a copy of the same files.")

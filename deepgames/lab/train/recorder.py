@@ -11,7 +11,7 @@ import pandas as pd
 
 from deepgames.game.state import GameState
 from deepgames.lab.build.experiment import Experiment
-from deepgames.lab.build.precision import precision_that_runs
+from deepgames.lab.build.model import precision_that_runs
 from deepgames.lab.config.flat_keys import fixed_rules
 from deepgames.lab.store import history
 from deepgames.lab.store.checkpoints import Saving, key_kinds
@@ -26,15 +26,19 @@ from deepgames.lab.store.folder import (
     writing,
 )
 from deepgames.lab.store.formatting import skipping_warnings
+from deepgames.lab.store.history import log_to_tensorboard
 from deepgames.lab.store.naming import stored_weight_names
 from deepgames.lab.store.reopening import preprocessing_hash, read_preprocessing
-from deepgames.lab.store.tensorboard import log_to_tensorboard
 from deepgames.lab.train import summaries
-from deepgames.lab.train.diagnosis import movement_warnings
 from deepgames.lab.train.engine import Evaluation
 from deepgames.lab.train.placement import device_copy, gathered, host_copy, is_writer
-from deepgames.lab.train.stopping import Best, follows_validation, stopping_figures
-from deepgames.lab.train.summaries import Standings
+from deepgames.lab.train.summaries import (
+    Best,
+    Standings,
+    follows_validation,
+    movement_warnings,
+    stopping_figures,
+)
 from deepgames.units.stand_ins import evaluation_weights, has_evaluation_weights
 from deepgames.units.trees import Params
 

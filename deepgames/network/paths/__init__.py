@@ -10,8 +10,7 @@ Reference: Balduzzi, "Deep Online Convex Optimization by Putting Forecaster to S
 """
 
 from deepgames.network.paths.by_hand import dag
-from deepgames.network.paths.counting import count
-from deepgames.network.paths.search import heaviest
+from deepgames.network.paths.search import count, heaviest
 from deepgames.network.paths.sums import (
     avoiding,
     awake,

@@ -1,4 +1,4 @@
-"""The heaviest awake paths: a forward pass in which each value keeps its k best (Viterbi)."""
+"""Walking a network's awake paths: counting them, and finding the heaviest."""
 
 import math
 from typing import Any, NamedTuple
@@ -8,14 +8,120 @@ import jax.numpy as jnp
 import numpy as np
 from flax import struct
 from jax import Array
+from jax.extend.core import ClosedJaxpr
+from jax.tree_util import PyTreeDef
 from jax.typing import ArrayLike
 
 from deepgames._xla.jaxprs import Equation, bind
-from deepgames.network.affinity import REARRANGEMENTS, UNCHANGED, Signal, follow
-from deepgames.network.frozen import Frozen
-from deepgames.network.paths.sources import linear_program, refuse_stray_sources
+from deepgames.network.frozen import (
+    PRODUCTS,
+    REARRANGEMENTS,
+    UNCHANGED,
+    Frozen,
+    Signal,
+    follow,
+    frozen_pass,
+)
+from deepgames.network.layer import script_of
 from deepgames.units.checks import require_count
-from deepgames.units.trees import Index, batch_size
+from deepgames.units.layout import roster
+from deepgames.units.trees import Index, Outputs, batch_size
+
+
+class PathStart(NamedTuple):
+    name: str
+    weights: Array
+    present: Array  # an offset of 0 starts no path; an input or a bias of 0 does
+
+
+def linear_program(frozen: Frozen) -> tuple[ClosedJaxpr, list[PathStart], PyTreeDef]:
+    """The jaxpr, the sources that are its arguments, and the structure of its outputs."""
+    layers = roster(frozen.params)
+    groups = layers.group(frozen.params)
+    inputs, structure = jax.tree.flatten(frozen.x)
+    biased = [name for name in layers if layers[name].leaves[-1].role == "bias"]
+    offsets = {
+        (name, call, gate): move.offset
+        for name, calls in frozen.moves.items()
+        for call, moves in enumerate(calls)
+        for gate, move in enumerate(moves)
+        if move is not None and move.offset is not None
+    }
+    named = [("input" if len(inputs) == 1 else f"input{i}", x) for i, x in enumerate(inputs)]
+    named += [(f"{name}/bias", groups[name][-1]) for name in biased]
+    sources = [PathStart(name, value, jnp.ones(value.shape, bool)) for name, value in named]
+    sources += [PathStart(f"{at[0]}/offset", value, value != 0) for at, value in offsets.items()]
+
+    def outputs(*values: Array) -> Outputs:
+        supply = iter(values)
+        x = jax.tree.unflatten(structure, [next(supply) for _ in inputs])
+        params = layers.ungroup(groups | {name: [groups[name][0], next(supply)] for name in biased})
+        script = script_of(frozen.moves, spell_out=True)
+        for name, call, gate in offsets:
+            moves: Any = list(script[name][call].moves or ())
+            moves[gate] = moves[gate]._replace(offset=next(supply))
+            script[name][call] = script[name][call]._replace(moves=tuple(moves))
+        return frozen_pass(frozen.replace(x=x, params=params), script).outputs
+
+    program, shapes = jax.make_jaxpr(outputs, return_shape=True)(*(s.weights for s in sources))
+    return program, sources, jax.tree.structure(shapes)
+
+
+def refuse_stray_sources(values: list[Any]) -> None:
+    """Refuse a sum with a constant that may not be 0: it would start paths at no named source."""
+    for value in values:
+        if not isinstance(value, Signal) and (isinstance(value, jax.core.Tracer) or np.any(value)):
+            raise ValueError(
+                "This model adds a constant outside any layer, which would start paths of its "
+                "own. Move it into a bias or into the inputs."
+            )
+
+
+def _count_through(eqn: Any, inputs: list[Any]) -> list[Any]:
+    """Run one operation on counts of paths: constant factors become 1, and subtraction adds."""
+    name, dtype = eqn.primitive.name, jnp.result_type(float)
+    if name in UNCHANGED or name == "neg":
+        return [inputs[0].content]
+    if name in ("add", "add_any", "sub"):
+        refuse_stray_sources(inputs)
+    values = range(len(inputs))[REARRANGEMENTS.get(name, slice(None))]
+    for index in values:
+        value = inputs[index]
+        constant = jnp.full(eqn.invars[index].aval.shape, name in PRODUCTS, dtype)
+        inputs[index] = value.content if isinstance(value, Signal) else constant
+    if name == "sub":
+        return [inputs[0] + inputs[1]]
+    if "precision" in eqn.params:
+        exact = (jax.lax.Precision.HIGHEST,) * 2
+        return bind(eqn, inputs, precision=exact, preferred_element_type=dtype)
+    return bind(eqn, inputs)
+
+
+def count(frozen: Frozen) -> Outputs:
+    """Count the awake paths that end at each output, for each example.
+
+    A path is awake if every gate on it is open. An edge of weight 0 still counts. A model that adds
+    a constant outside any layer is refused.
+
+    Args:
+        frozen: A network whose gates are held fixed, from `dg.freeze` or `dag`.
+
+    Returns:
+        The counts, in the shape of the outputs. They are floats: exact up to 2^24 in float32, and
+        up to 2^53 in JAX's 64-bit mode.
+
+    >>> import deepgames as dg
+    >>> graph = dg.paths.dag({"x": 2.0}, {("x", "a"): 3.0, ("a", "y"): 5.0, ("x", "y"): 1.0})
+    >>> dg.paths.count(graph).item()
+    2.0
+
+    Reference: Balduzzi, "Deep Online Convex Optimization by Putting Forecaster to Sleep", 2015,
+    Definition 3.
+    """
+    program, sources, structure = linear_program(frozen)
+    starts = [Signal(source.present.astype(float)) for source in sources]
+    return structure.unflatten([out.content for out in follow(program, starts, _count_through)])
+
 
 Place = tuple[str, tuple[int, ...]]
 

@@ -36,7 +36,7 @@ def rotate(x: Array) -> Array:
     return jnp.concatenate(turned, axis=-1).astype(x.dtype)
 
 
-class Block(nn.Module):
+class GPTBlock(nn.Module):
     heads: int
     may_fuse: bool
     dtype: DTypeLike | None
@@ -83,7 +83,7 @@ class GPT(nn.Module):
         # Rows are cast after the lookup, so that a common token's gradient is summed in float32.
         x = nn.Embed(self.vocabulary, self.width, name="tokens")(tokens)
         x = nn.RMSNorm(use_scale=False, dtype=self.dtype)(x)
-        block = nn.remat(Block) if self.remat else Block
+        block = nn.remat(GPTBlock) if self.remat else GPTBlock
         for number in range(self.depth):
             x = block(self.heads, train, self.dtype, name=f"block{number}")(x)
         x = nn.RMSNorm(dtype=self.dtype, name="norm")(x)

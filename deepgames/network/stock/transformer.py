@@ -6,7 +6,7 @@ from jax import Array
 from jax.typing import DTypeLike
 
 
-class Block(nn.Module):
+class TransformerBlock(nn.Module):
     heads: int
     dropout: float
     dtype: DTypeLike | None
@@ -40,6 +40,8 @@ class Transformer(nn.Module):
         places = nn.Embed(self.context, self.width, self.dtype, name="places")
         x, mask = x + places(jnp.arange(tokens.shape[1])), nn.make_causal_mask(tokens[:1])
         for number in range(self.depth):
-            x = Block(self.heads, self.dropout, self.dtype, name=f"block{number}")(x, mask, train)
+            x = TransformerBlock(self.heads, self.dropout, self.dtype, name=f"block{number}")(
+                x, mask, train
+            )
         x = nn.LayerNorm(dtype=self.dtype, name="norm")(x)
         return nn.Dense(self.vocabulary, dtype=self.dtype, name="head")(x).astype(jnp.float32)

@@ -13,7 +13,7 @@ from deepgames.units.description import Description
 from deepgames.units.layout import (
     EVERY_OTHER_LAYER,
     NORMALISATION,
-    Divided,
+    HasLayout,
     LayerEntry,
     Layout,
     Roster,
@@ -28,7 +28,7 @@ from deepgames.units.trees import Params
 Players: TypeAlias = Rule | Mapping[str, Rule]
 
 
-class Seating(NamedTuple):
+class Assignment(NamedTuple):
     players: dict[str, Rule]
     descriptions: dict[str, Description]
     is_one_whole: bool  # one player moves the whole tree, and has one state for it
@@ -43,7 +43,7 @@ def players_by_layer(player: Players, names: Collection[str]) -> dict[str, Rule]
 
 def for_the_part(player: Players, layers: Roster, layout: Layout | None) -> Players:
     """A mapping for a model that was read, without the layers that a mask has hidden."""
-    if not isinstance(player, Mapping) or not isinstance(layout, Divided):
+    if not isinstance(player, Mapping) or not isinstance(layout, HasLayout):
         return player
     read = {layer.name: layer for layer in layout.division.layers}
     if len(read) == len(layers):
@@ -67,33 +67,36 @@ def _shapes(layer: LayerEntry, whole: Params) -> Shapes:
     }
 
 
-def _seat(player: Players, layers: Roster, params: Params) -> Seating:
+def _assign_players(player: Players, layers: Roster, params: Params) -> Assignment:
     players = players_by_layer(player, layers)
     if not layers:  # as in the part of an `optax.partition` that has no weights
-        return Seating({}, {}, False)
+        return Assignment({}, {}, False)
     if not isinstance(player, Mapping):
         found = describe(player, _shapes(next(iter(layers.values())), params))
         everywhere = found[EVERY_OTHER_LAYER]
         descriptions = {name: found.get(name, everywhere) for name in layers}
-        return Seating(players, descriptions, everywhere.scope == "whole")
+        return Assignment(players, descriptions, everywhere.scope == "whole")
     descriptions, groups = {}, layers.group(params)
     for stack in stacks_of(layers.values(), lambda layer: id(players[layer.name])):
         first, values = stack.layers[0], groups[stack.name]
         found = describe(players[stack.name], _shapes(first, as_subtree(first, values)))
         # A subtree is at most one layer.
         descriptions |= dict.fromkeys(stack.names, list(found.values())[-1])
-    return Seating(players, {name: descriptions[name] for name in layers}, False)
+    return Assignment(players, {name: descriptions[name] for name in layers}, False)
 
 
-def seat(player: Players, layers: Roster, params: Params) -> Seating:
+def assign_players(player: Players, layers: Roster, params: Params) -> Assignment:
     """Each layer's player and description. `layers` is the roster of `params`.
 
     A player that is for all layers, and has a set of its own, leaves normalisations as they are.
     """
-    seating, named = _seat(player, layers, params), named_layers(player, layers, "player")
+    assignment, named = (
+        _assign_players(player, layers, params),
+        named_layers(player, layers, "player"),
+    )
     spared = [
         name
-        for name, own in seating.descriptions.items()
+        for name, own in assignment.descriptions.items()
         if layers[name].kind == NORMALISATION and name not in named
         if own.within is not None and own.scope != "whole"
     ]
@@ -104,9 +107,9 @@ def seat(player: Players, layers: Roster, params: Params) -> Seating:
             f"own: {{'*': player, 'normalisation': optax.adam(1e-3)}}.",
             stacklevel=1,
         )
-    players = seating.players | dict.fromkeys(spared, optax.set_to_zero())
-    descriptions = seating.descriptions | dict.fromkeys(spared, Description("unit"))
-    return Seating(players, descriptions, seating.is_one_whole)
+    players = assignment.players | dict.fromkeys(spared, optax.set_to_zero())
+    descriptions = assignment.descriptions | dict.fromkeys(spared, Description("unit"))
+    return Assignment(players, descriptions, assignment.is_one_whole)
 
 
 def signals_of(descriptions: Collection[Description]) -> frozenset[str]:
@@ -115,4 +118,8 @@ def signals_of(descriptions: Collection[Description]) -> frozenset[str]:
 
 
 def signals_asked_for(tx: Rule, layers: Roster, params: Params) -> frozenset[str]:
-    return signals_of(seat(tx, layers, params).descriptions.values()) if layers else frozenset()
+    return (
+        signals_of(assign_players(tx, layers, params).descriptions.values())
+        if layers
+        else frozenset()
+    )
