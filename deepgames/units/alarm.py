@@ -1,6 +1,7 @@
 """Who is awake in a round, as optax links are told it or work it out."""
 
 import difflib
+import inspect
 import traceback
 from collections.abc import Mapping
 from typing import NamedTuple
@@ -74,7 +75,7 @@ def is_accumulating() -> bool:
     It gives a link the mean gradient of several batches with the keywords of only the last, and
     discards the link's state in between. So nothing in the arguments could show that it is there.
     """
-    callers = (frame.f_code for frame, _ in traceback.walk_stack(None))
+    callers = (frame.f_code for frame, _ in traceback.walk_stack(inspect.currentframe()))
     return optax.MultiSteps.update.__code__ in callers
 
 

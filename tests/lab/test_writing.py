@@ -99,6 +99,28 @@ def test_a_failure_from_outside_is_one_line(failing, said, status, capsys):
     assert said in line and ended.value.exit_code == status
 
 
+@pytest.mark.slow
+def test_a_run_whose_text_changes_stops_and_goes_on_once_it_is_restored(tmp_path):
+    (book := tmp_path / "book.txt").write_text(text := "the quick brown fox " * 500)
+    config = {
+        "data": {"path": str(book), "format": "text", "context": 4, "evaluated": 8},
+        "model": {"name": "gpt", "width": 2, "depth": 1, "heads": 1},
+        "player": "adamw",
+        "train": {"rounds": 60, "batch_size": 512, "log_every": 10, "quick_compile": True},
+    }
+
+    def spoil(played, *_):
+        if 10 < played < 20:
+            book.write_text(text.upper())
+
+    with pytest.raises(lab.BadInput, match="book.txt has changed"):
+        lab.run(config, out=tmp_path / "run", on_progress=spoil)
+    assert lab.load(tmp_path / "run").summary["status"] == "interrupted"  # so it has a checkpoint
+    book.write_text(text)
+    resumed, unbroken = lab.resume(tmp_path / "run"), lab.run(config, out=tmp_path / "unbroken")
+    assert resumed.summary["online_loss"] == unbroken.summary["online_loss"]
+
+
 def test_a_plugin_that_exits_is_not_a_success(tmp_path):
     (plugin := tmp_path / "script.py").write_text("raise SystemExit(0)")
     with pytest.raises(lab.BadInput, match="failed to load.*line 1: SystemExit"):

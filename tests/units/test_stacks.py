@@ -39,6 +39,7 @@ def every_third(g, count, w):
 PLAYERS = {
     "unit": lambda: optax.adam(0.1),
     "columns": lambda: dg.players.regret_matching(dg.L1Ball(3.0)),
+    "kernel": lambda: dg.players.nprop(0.3, 1.0, dg.L2Ball(1.0)),
     "layer": lambda: dg.players.nprop_shared(0.1, 1.0, refresh=4),
     "random": lambda: dg.per_layer(optax.GradientTransformationExtraArgs(lambda w: (), noisy)),
     "branching": lambda: dg.per_layer(optax.GradientTransformation(lambda w: 0, every_third)),
@@ -58,7 +59,9 @@ def played(player, params, grads, awake):
     return params, dg.waking_regret(state)
 
 
-@pytest.mark.parametrize("name", PLAYERS)
+@pytest.mark.parametrize(
+    "name", [pytest.param(n, marks=[pytest.mark.slow] * (n != "unit")) for n in PLAYERS]
+)
 def test_a_layer_in_a_stack_plays_as_it_would_alone(name):
     rng = np.random.default_rng(0)
     given = tree(rng), tree(rng, ROUNDS), {own: rng.random((ROUNDS, 4)) < 0.7 for own in NAMES}
