@@ -36,7 +36,7 @@ FORMS = {
         "_xla.in_place._against_masked_stores",
         lambda old: old,
     ),
-    "ordering": ("784-128-10", "game.moving.not_before", lambda earlier, tree: tree),
+    "ordering": ("784-128-10", "game.rules.not_before", lambda earlier, tree: tree),
     "slab sums": (
         "mnist-rm",
         "_xla.products._sum_slabs",
