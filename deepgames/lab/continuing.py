@@ -13,8 +13,9 @@ from deepgames.lab.config.bad_input import BadInput, blame
 from deepgames.lab.config.loading import validated
 from deepgames.lab.config.schema import Count, DataConfig, Keys, Seed
 from deepgames.lab.data.files import read_text
-from deepgames.lab.data.tasks import require_in_vocabulary
-from deepgames.lab.data.text import ID_FILES, read_bytes, read_ids, require_room
+from deepgames.lab.data.meaning import Known
+from deepgames.lab.data.tasks import scan
+from deepgames.lab.data.text import ID_FILES, character_tokens, read_bytes, read_ids, require_room
 
 Prompt = str | Path | Sequence[int] | np.ndarray  # text, a file, or ids
 
@@ -36,26 +37,22 @@ def _ids(prompt: Prompt, config: DataConfig) -> np.ndarray:
     return ids
 
 
-def _characters(text: str, characters: list[str]) -> np.ndarray:
-    numbers = {character: number for number, character in enumerate(characters)}
-    if new := [character for character in text if character not in numbers]:
-        raise ValueError(f"it has the character {new[0]!r}, which the run's text did not.")
-    return np.array([numbers[character] for character in text], np.int32)
-
-
-def read_prompt(prompt: Prompt, known: Mapping[str, Any], config: DataConfig) -> np.ndarray:
+def read_prompt(prompt: Prompt, known: Known, config: DataConfig) -> np.ndarray:
     kind = known["reading"]["tokens"]
     if isinstance(prompt, Path) and prompt.is_fifo():  # a pipe can be neither mapped nor sized
         prompt = prompt.read_text(config.encoding or "utf-8-sig")
     if is_file(prompt):
         require_room([Path(prompt)], kind)
     if kind == "ids":
-        require_in_vocabulary(found := _ids(prompt, config), known["outputs"], "prompt")
+        scan(found := _ids(prompt, config), "prompt: token", known["outputs"])
     elif not isinstance(prompt, str | Path):
         raise ValueError(f"give text, or the path of a file, not a {type(prompt).__name__}.")
     elif kind == "characters":
         text = read_text(Path(prompt), config.encoding) if is_file(prompt) else prompt
-        found = _characters(str(text), known["classes"])
+        (found,) = character_tokens([str(text)], known["classes"])
+        if (found < 0).any():
+            new = str(text)[found.argmin()]
+            raise ValueError(f"it has the character {new!r}, which the run's text did not.")
     elif is_file(prompt):
         found = read_bytes(Path(prompt))[:]
     else:
@@ -65,7 +62,7 @@ def read_prompt(prompt: Prompt, known: Mapping[str, Any], config: DataConfig) ->
     return found
 
 
-def as_text(ids: np.ndarray, known: Mapping[str, Any]) -> str:
+def as_text(ids: np.ndarray, known: Known) -> str:
     """Bytes that are not UTF-8 become U+FFFD. Ids are written out, with spaces between."""
     kind = known["reading"]["tokens"]
     if kind == "bytes":
@@ -83,7 +80,7 @@ class Sampling(Keys):
 
 
 def _next_tokens(
-    scores: Callable[[np.ndarray], Any], prompt: np.ndarray, known: Mapping[str, Any], how: Sampling
+    scores: Callable[[np.ndarray], Any], prompt: np.ndarray, known: Known, how: Sampling
 ) -> np.ndarray:
     (context,), rng = known["shape"], np.random.RandomState(how.seed)
     tokens = prompt[-context:].tolist()
@@ -105,7 +102,7 @@ def _next_tokens(
 def continued(
     scores: Callable[[np.ndarray], Any],
     prompt: Any,
-    known: Mapping[str, Any],
+    known: Known,
     trained_on: DataConfig,
     keys: Mapping[str, Any],
 ) -> pd.DataFrame:

@@ -9,7 +9,7 @@ import pandas as pd
 from deepgames.lab.build.experiment import Experiment
 from deepgames.lab.config.catalogue import Catalogue
 from deepgames.lab.data.dataset import Dataset
-from deepgames.lab.data.source import ArraySource
+from deepgames.lab.data.source import Source
 
 
 def on_arrays(config, x, y, classes):
@@ -17,7 +17,7 @@ def on_arrays(config, x, y, classes):
     rows = np.arange(len(x))
     splits = {"train": rows, "validation": rows[:0], "test": rows[:0]}
     data = Dataset(x, y, known["classes"], splits, known)
-    return Experiment(config, ArraySource(data, config.data, config.train.batch_size), Catalogue())
+    return Experiment(config, Source(data, config.data, config.train.batch_size), Catalogue())
 
 
 def checkpoint_rounds(folder):

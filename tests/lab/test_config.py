@@ -1,5 +1,9 @@
+from pathlib import Path
+
+import numpy as np
 import pytest
 
+from deepgames.lab import BadInput
 from deepgames.lab.config.catalogue import Catalogue
 from deepgames.lab.config.loading import load_config, parse_overrides
 from deepgames.lab.store.folder import write_config
@@ -20,6 +24,13 @@ def file(tmp_path):
 def test_1e_minus_3_is_a_number(file):
     assert load(file).player.arguments == {"learning_rate": 0.001}
     assert load(file, "player.learning_rate=2e-3").player.arguments == {"learning_rate": 0.002}
+
+
+@pytest.mark.parametrize("text", ["010", "1:30", "1:30.5", "2024-01-02"])
+def test_no_number_is_read_in_another_base(text, file):
+    assert load(file, f"player.note={text}").player.arguments["note"] == text
+    with pytest.raises(BadInput, match=f"train.epochs: .*{text}"):
+        load(file, f"train.epochs={text}")
 
 
 def test_a_file_saved_on_windows_reads_the_same(file):
@@ -92,6 +103,7 @@ def test_merge_keys_and_aliases_are_expanded(file):
 @pytest.mark.parametrize("name", ["${x", "???", "1e3", "No", "null", "5", "2024-01-01", "\x1b é\n"])
 def test_a_saved_config_reads_back(name, file):
     changes = {"data.target": name, "data.missing": [name, -999, 0.5, 1e-7], "player.note": name}
+    changes |= {"player.file": Path("2024"), "player.weights": {0: np.float32(0.5), "no": [None]}}
     config = load_config(file, changes, Catalogue())
     write_config(file.parent, config)
     assert load(file) == config

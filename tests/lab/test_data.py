@@ -8,19 +8,14 @@ import numpy as np
 import pytest
 
 from deepgames.lab import BadInput
-from deepgames.lab.config.schema import DataConfig
+from deepgames.lab import load_data as load
 from deepgames.lab.data import built_in
-from deepgames.lab.data.load import load_data
 
 FILES = [
     f"{part}-{kind}-ubyte.gz"
     for part in ("train", "t10k")
     for kind in ("images-idx3", "labels-idx1")
 ]
-
-
-def load(**keys):
-    return load_data(DataConfig(**keys))[0]
 
 
 def test_digits_split_into_three_parts_that_keep_the_classes_shares():
@@ -53,7 +48,7 @@ def inside(change):
     [
         (FILES[0], lambda packed: packed[:-20], "truncated"),
         (FILES[0], inside(lambda raw: raw[:-1]), "promises 96 bytes, and it has 95"),
-        (FILES[2], inside(lambda raw: raw[:7]), "header is cut short"),
+        (FILES[2], inside(lambda raw: raw[:7]), "is truncated"),
         (FILES[1], inside(lambda raw: b"<html>"), "not an IDX file"),
         (FILES[3], inside(lambda raw: raw[:-1] + b"\x0a"), "example 5 has label 10"),
     ],

@@ -1,6 +1,5 @@
 """Folders of data: files named for splits, token shards, links, and files that change."""
 
-import json
 import os
 import types
 
@@ -49,7 +48,7 @@ def letters(data):
 def test_text_is_split_by_its_names(names, tmp_path):
     write(tmp_path, {n: c * 100 for n, c in zip(names, "rvt", strict=True)} | {"README.md": "no"})
     assert letters(text(tmp_path)) == ["r", "v", "t"]
-    with pytest.raises(BadInput, match="data.test: .* is named for the test set.*cannot go on"):
+    with pytest.raises(BadInput, match="data.test: .* a test set of their own.*cannot go on"):
         text(tmp_path, test=0.05)
 
 
@@ -190,10 +189,9 @@ def test_a_link_that_would_lose_or_repeat_data_is_refused(target, message, tmp_p
 
 def test_a_run_on_misread_data_is_refused_with_the_reason(tmp_path):
     data = text(write(tmp_path, {"ids.bin": shard(IDS)}), vocabulary=50257)
-    old = data.preprocessing | {"reading": {"format": "text", "tokens": "ids"}}
-    (tmp_path / "preprocessing.json").write_text(json.dumps(old))
-    with pytest.raises(BadInput, match="misread data: the headers of its llm.c shards"):
-        require_same_data(types.SimpleNamespace(source=data), tmp_path, {"data_sha256": "old"})
+    summary = {"data_sha256": "with the header", "format": 2}
+    with pytest.raises(BadInput, match="the release that began the run misread them"):
+        require_same_data(types.SimpleNamespace(source=data), tmp_path, summary)
 
 
 def test_the_files_of_a_text_share_one_memory_limit(tmp_path, monkeypatch):

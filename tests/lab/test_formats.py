@@ -5,11 +5,7 @@ import bz2
 import numpy as np
 import pytest
 
-from deepgames.lab import BadInput, load_data
-from deepgames.lab.config.catalogue import Catalogue
-from deepgames.lab.config.loading import load_config
-from deepgames.lab.config.yaml_text import MAX_CONFIG_BYTES, MAX_CONFIG_DEPTH
-from deepgames.lab.data.images import CIFAR_FILES
+from deepgames.lab import BadInput, load_data, run
 
 X = np.random.RandomState(0).randint(-8, 9, (20, 3)) * (np.arange(60).reshape(20, 3) % 4 > 0) / 4
 Y = np.array([-1, 1] * 10)
@@ -136,6 +132,9 @@ def test_an_idx_folder_needs_no_name(idx_folder):
     assert data.y.tolist() == list(range(10)) * 3
 
 
+CIFAR_FILES = [*(f"data_batch_{number}.bin" for number in range(1, 6)), "test_batch.bin"]
+
+
 def test_cifar_batches_are_read_channel_by_channel(tmp_path):
     images = np.random.RandomState(0).randint(256, size=(6, 2, 32, 32, 3)).astype(np.uint8)
     for label, (name, batch) in enumerate(zip(CIFAR_FILES, images, strict=True)):
@@ -158,17 +157,18 @@ ALIASES = "a0: &a0 [1]\n" + "".join(
 @pytest.mark.parametrize(
     ("text", "message"),
     [
-        ("#" * (MAX_CONFIG_BYTES + 1), "at most 256,000 bytes"),
-        ("a: " + "[" * MAX_CONFIG_DEPTH + "]" * MAX_CONFIG_DEPTH, "at most 16 levels"),
+        ("#" * 256_001, "at most 256,000 bytes"),
+        ("a: " + "[" * 20 + "]" * 20, "at most 16 levels"),
         (ALIASES, "alias"),
         ("a0: &a0 [x]\n" + "".join(f"a{i + 1}: &a{i + 1} [*a{i}]\n" for i in range(130)), "levels"),
         ("a: &a [*a]", "levels"),
-        ("a: " + "[" * 1000, "levels"),
+        ("a: " + "[" * 1000, "recursion"),
         ("a: 1\na: 2", "line 2.*duplicate key"),
+        ("a: !!python/object/apply:os.getcwd []", "line 1 has the tag"),
     ],
-    ids=["size", "depth", "aliases", "chain", "loop", "brackets", "twice"],
+    ids=["size", "depth", "aliases", "chain", "loop", "brackets", "twice", "tag"],
 )
 def test_a_config_past_a_limit_is_refused(text, message, tmp_path):
     (tmp_path / "config.yaml").write_text(text)
     with pytest.raises(BadInput, match=message):
-        load_config(tmp_path / "config.yaml", {}, Catalogue())
+        run(tmp_path / "config.yaml")

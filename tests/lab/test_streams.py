@@ -13,7 +13,8 @@ from sklearn.datasets import dump_svmlight_file
 from deepgames import lab
 from deepgames.lab.build.experiment import prepare
 from deepgames.lab.config.catalogue import Catalogue
-from deepgames.lab.data.dataset import fixed_sample, shuffled
+from deepgames.lab.data.dataset import shuffled
+from deepgames.lab.data.source import fixed_sample
 from deepgames.lab.train import feeding
 from deepgames.lab.train.engine import Engine
 from tests.lab.runs import assert_same_run
@@ -91,7 +92,7 @@ def test_a_folders_own_test_set_is_kept_and_bytes_are_scaled(tmp_path):
 @pytest.mark.parametrize(
     ("arrays", "keys", "message"),
     [
-        ({"y": Y[:49]}, {}, "has 50 rows, and y 49"),
+        ({"y": Y[:49]}, {}, r"x has \[50\] examples but y has \[49\]"),
         ({"x": np.where(np.arange(50)[:, None] == 7, np.nan, X)}, {}, "example 7 is not finite"),
         ({"y": Y - 1}, {}, "example 0 holds -1"),
         ({}, {"pool": 2}, "data.pool does not apply to npy"),

@@ -284,7 +284,7 @@ def test_numbers_among_categories_are_noted(read):
 
 
 def test_each_column_of_a_wide_table_is_fitted_as_if_it_were_alone(read, monkeypatch):
-    monkeypatch.setattr("deepgames.lab.data.encoding.BLOCK", 1000)
+    monkeypatch.setattr("deepgames.lab.data.preparing.BLOCK", 1000)
     values = np.random.RandomState(0).randint(10**6, size=(300, 11)) / 8
     table = pd.DataFrame(values).add_prefix("c").assign(label=["a", "b"] * 150)
     data = read(table.to_csv(index=False))

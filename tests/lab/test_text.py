@@ -14,7 +14,6 @@ from deepgames.cli.main import app
 from deepgames.lab.config.built_ins import warmup_decay
 from deepgames.lab.config.schema import DataConfig
 from deepgames.lab.continuing import continued
-from deepgames.lab.data import files
 from deepgames.report import write_report
 
 BOOK = "".join(f"{n} é {n + 1}.\n" for n in range(60))
@@ -80,8 +79,8 @@ def test_one_changed_token_changes_the_fingerprint(tmp_path):
 @pytest.mark.parametrize(
     ("name", "keys", "message"),
     [
-        ("ids.npy", {"vocabulary": 90}, "ids.npy: token 90 is 90, but ids run from 0 to 89"),
-        ("negative.npy", {"vocabulary": 100}, "token 0 is -1"),
+        ("ids.npy", {"vocabulary": 90}, "ids.npy: token 90 holds 90, but ids run from 0 to 89"),
+        ("negative.npy", {"vocabulary": 100}, "token 0 holds -1"),
         ("ids.npy", {}, "data.vocabulary: say how many"),
         ("table.npy", {"vocabulary": 100}, "one axis of integers"),
         ("odd.bin", {"vocabulary": 100}, "data.dtype: say which"),
@@ -97,7 +96,7 @@ def test_one_changed_token_changes_the_fingerprint(tmp_path):
     ],
 )
 def test_bad_text_is_refused(name, keys, message, tmp_path, monkeypatch):
-    monkeypatch.setattr(files, "BLOCK_BYTES", 64)
+    monkeypatch.setattr("deepgames.lab.data.tasks.BLOCK_BYTES", 64)
     np.save(tmp_path / "ids.npy", np.arange(100))
     np.save(tmp_path / "negative.npy", np.arange(100) - 1)
     np.save(tmp_path / "table.npy", np.ones((50, 2), int))
@@ -152,7 +151,7 @@ def test_tokens_are_drawn_from_the_softmax_at_the_temperature():
     ("prompt", "keys", "message"),
     [
         ("", {}, "it is empty"),
-        ("0 3", {}, "token 1 is 3"),
+        ("0 3", {}, "token 1 holds 3"),
         ("hello", {}, "trained on token ids"),
         ("abz", {"tokens": "characters"}, "the character 'z'"),
         ("0", {"temperature": -1}, "temperature: "),

@@ -23,7 +23,7 @@ from deepgames.lab.config.loading import ConfigLike, load_config
 from deepgames.lab.config.schema import Call, Config, PlayerCall
 from deepgames.lab.data.load import load_data
 from deepgames.lab.data.meaning import Meaning
-from deepgames.lab.data.source import Source, source_of
+from deepgames.lab.data.source import Source
 from deepgames.network.stock.gpt import GPT
 from deepgames.network.stock.transformer import Transformer
 from deepgames.units.layout import by_layer
@@ -198,5 +198,5 @@ def prepare(
         return loaded[key]
 
     data, section = data_for_origin(config, catalogue, load)
-    source = source_of(data, section, config.train.batch_size)
+    source = Source(data, section, config.train.batch_size)
     return Experiment(config.model_copy(update={"data": section}), source, catalogue)

@@ -24,7 +24,7 @@ from deepgames.lab.certificate.contest import (
     resolve_units,
 )
 from deepgames.lab.certificate.scouting import Prospect, interval, scout
-from deepgames.lab.data.dataset import rows_at
+from deepgames.lab.data.source import rows_at
 from deepgames.units.checks import least_value
 from deepgames.units.layout import matrix_of
 from deepgames.units.ledger import accounts

@@ -1,10 +1,11 @@
 """The one error that means "the input was bad", as opposed to "the program failed"."""
 
 import contextlib
+import inspect
 import os
 import sysconfig
 import traceback
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from pathlib import Path
 
 
@@ -26,6 +27,14 @@ def users_line(error: BaseException) -> str:
     return (
         f"{users[-1].filename}, line {users[-1].lineno}: {type(error).__name__}: " if users else ""
     )
+
+
+def place_of(function: Callable[..., object]) -> str:
+    """The file and line of a user's function, to go before a message; or nothing."""
+    with contextlib.suppress(OSError, TypeError):
+        if not (file := inspect.getfile(function)).startswith(_NOT_THE_USERS):
+            return f"{file}, line {inspect.getsourcelines(function)[1]}: "
+    return ""
 
 
 def message_of(error: BaseException) -> str:

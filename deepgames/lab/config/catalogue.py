@@ -17,7 +17,7 @@ import optax
 import optax.contrib
 
 from deepgames import monitors, players
-from deepgames.lab.config.bad_input import BadInput, blame
+from deepgames.lab.config.bad_input import BadInput, blame, place_of
 from deepgames.lab.config.built_ins import gpt, resnet, transformer, warmup_decay
 from deepgames.lab.config.plugins import GIVEN, Functions, as_functions, load_plugin
 from deepgames.network import errors, gates
@@ -211,12 +211,8 @@ class Catalogue:
             return _parameters(self.find(kind, name))
 
     def place_of(self, name: str) -> str:
-        """The file and line of a user's function, to go before a message; or nothing."""
-        with contextlib.suppress(KeyError, OSError, TypeError):
-            function = self.user_functions[name]
-            if function.__module__ != as_functions.__module__:
-                return f"{inspect.getfile(function)}, line {inspect.getsourcelines(function)[1]}: "
-        return ""
+        """Where the user's function of that name is, to go before a message; or nothing."""
+        return place_of(self.user_functions[name]) if name in self.user_functions else ""
 
     def defaults(self, kind: str, name: str) -> dict[str, Any]:
         found = {key: p.default for key, p in self.parameters(kind, name).items()}

@@ -14,9 +14,9 @@ from deepgames.lab.config.catalogue import Catalogue
 from deepgames.lab.config.schema import Config, Keys
 from deepgames.lab.config.yaml_text import (
     MAX_CONFIG_BYTES,
-    TEXT_KEYS,
+    TEXT_KEY,
+    TEXT_LIST_KEY,
     as_typed,
-    is_text_key,
     parse_values,
     parse_yaml,
 )
@@ -44,14 +44,13 @@ def _read(source: ConfigLike) -> dict[str, Any]:
 
 
 def _parse_value(key: str, text: str, grid: bool) -> Any:
-    if not is_text_key(key) or text == "null":
-        return parse_values(text, key, grid=grid)
-    if key in TEXT_KEYS:
+    if TEXT_KEY.fullmatch(key) and text != "null":
         if grid and key in ("data.path", "data.target", "data.sheet", "train.start_from"):
             with blame(key, csv.Error):
                 return next(csv.reader([text]))
         return [text] if grid else text
-    if grid or text.strip() in ("", "~") or text.lstrip().startswith(("[", '"', "'")):
+    is_yaml = text.strip() in ("", "~", "null") or text.lstrip().startswith(("[", '"', "'"))
+    if grid or is_yaml or not TEXT_LIST_KEY.fullmatch(key):
         return parse_values(text, key, grid=grid)
     return as_typed(text.strip(), key)
 

@@ -1,83 +1,67 @@
 """Data that are arrays already: NPZ files, and folders of .npy files, which are streamed."""
 
-import dataclasses
 import hashlib
-import zipfile
 from collections.abc import Collection, Mapping, Sequence
 from pathlib import Path, PurePath
 from typing import Any
 
 import numpy as np
 import pandas as pd
+from numpy.typing import ArrayLike
 
 from deepgames.lab.config.bad_input import BadInput, blame
-from deepgames.lab.config.schema import DataConfig
-from deepgames.lab.data.dataset import (
-    Examples,
-    Part,
-    Stream,
-    described,
-    evaluable,
-    joined,
-    sets_of,
-    split_parts,
-)
-from deepgames.lab.data.files import (
-    DAMAGE,
-    SPLIT_WORDS,
-    FileArray,
-    blocks,
-    split_of,
-    words_of,
-)
+from deepgames.lab.data import files
+from deepgames.lab.data.dataset import Job, Part, Stream, joined, split_parts
+from deepgames.lab.data.files import FileArray, split_of
+from deepgames.lab.data.preparing import Examples, sets_of
 from deepgames.lab.data.tasks import (
-    LABELS,
-    find_task,
-    has_id_inputs,
-    id_facts,
+    FLOAT32_MAX,
+    has_steps,
     is_integers,
-    largest_id,
+    require_wide_enough,
+    scan,
+    streamed_labels,
     targets,
 )
-from deepgames.units.memory import require_memory
 from deepgames.units.trees import Batch
 
 CATEGORICAL = "y_is_categorical"  # an NPZ file with an array of this name holds classes
 FEWER = "Use fewer examples."
-Pair = tuple[FileArray, FileArray]
+MOST_IDS = 2**31 - 1
+
+
+def as_floats(x: np.ndarray) -> np.ndarray:
+    """Images of bytes are scaled to [0, 1], and are given a channel axis if they lack one."""
+    if x.dtype != np.uint8 or x.ndim <= 2:
+        return x.astype(np.float32, copy=False)
+    return np.divide(x[..., None] if x.ndim == 3 else x, 255, dtype=np.float32)
 
 
 def as_inputs(x: np.ndarray) -> pd.DataFrame | np.ndarray:
-    """A matrix becomes a table. Images stay arrays; bytes are scaled to [0, 1], and are given a
-    channel axis if they lack one."""
+    """A matrix becomes a table, in which NaN is a missing value. Images stay arrays."""
     if x.dtype.kind not in "biuf" or not x.ndim or not x.size:
         raise ValueError(f"inputs must be numbers, a row an example, but are {x.dtype} {x.shape}.")
-    is_huge = x.dtype.kind == "f" and (np.abs(x) > np.finfo(np.float32).max).any()
-    if is_huge or (x.ndim > 2 and np.isnan(x).any()):
+    if x.dtype.kind == "f" and (
+        (np.abs(x) > FLOAT32_MAX).any() or x.ndim > 2 and np.isnan(x).any()
+    ):
         raise ValueError("some inputs are not finite in float32. Remove or correct those examples.")
-    if x.ndim <= 2:
-        return pd.DataFrame(x.astype(float)).rename(columns=str)
-    if x.dtype != np.uint8:
-        return x.astype(np.float32)
-    return (x[..., None] if x.ndim == 3 else x).astype(np.float32) / 255
+    return as_floats(x) if x.ndim > 2 else pd.DataFrame(x.astype(float)).rename(columns=str)
 
 
-def _unpacked_size(path: Path) -> int:
-    with blame(f"{path} is not a readable NPZ file", OSError, *DAMAGE):
-        with zipfile.ZipFile(path) as archive:
-            return sum(part.file_size for part in archive.filelist)
+def read_npz(paths: Collection[Path]) -> list[dict[str, np.ndarray]]:
+    """Each file's arrays, by their names in lower case."""
+    files.require_room(paths, "its arrays", 6, FEWER)
+    found = []
+    for path in paths:
+        with blame(f"{path} is not a readable NPZ file", OSError, *files.DAMAGE):
+            with np.lib.npyio.NpzFile(str(path)) as archive:
+                found.append({name.lower(): np.asarray(archive[name]) for name in archive})
+                if len(found[-1]) < len(archive):
+                    raise ValueError(f"of its arrays {list(archive)}, two differ only in case.")
+    return found
 
 
-def read_npz(path: Path) -> dict[str, np.ndarray]:
-    require_memory("Its arrays", _unpacked_size(path), 6, FEWER)
-    with blame(f"{path} is not a readable NPZ file", OSError, *DAMAGE):
-        with np.load(path, allow_pickle=False) as archive:
-            if len({name.lower() for name in archive}) < len(archive):
-                raise ValueError(f"of its arrays {list(archive)}, two differ only in case.")
-            return {name.lower(): np.asarray(archive[name]) for name in archive}
-
-
-def write_npz(path: Path, named: Mapping[str, Any]) -> None:
+def write_npz(path: Path, named: Mapping[str, ArrayLike | None]) -> None:
     """Save arrays from Python, keeping what NumPy's types would lose."""
     arrays: Any = {}
     for name, given in named.items():
@@ -95,13 +79,13 @@ def write_npz(path: Path, named: Mapping[str, Any]) -> None:
 
 def npy_files(folder: Path) -> dict[str, Path]:
     """By the names of their arrays, such as `x_train` or `train/x`."""
-    files = [*folder.glob("[!.]*.npy"), *folder.glob("[!.]*/[!.]*.npy")]
-    return {file.relative_to(folder).as_posix().removesuffix(".npy"): file for file in files}
+    found = [*folder.glob("[!.]*.npy"), *folder.glob("[!.]*/[!.]*.npy")]
+    return {file.relative_to(folder).as_posix().removesuffix(".npy"): file for file in found}
 
 
 def role_of(name: str) -> str:
     """What an array's name says besides its split and its shard: "x", for `X_train_01`."""
-    return " ".join(word for word in words_of(PurePath(name).name) if word not in SPLIT_WORDS)
+    return " ".join(w for w in files.words_of(PurePath(name).name) if w not in files.SPLIT_WORDS)
 
 
 def _best_named(names: Collection[str]) -> dict[tuple[str, str], list[str]]:
@@ -116,15 +100,13 @@ def _best_named(names: Collection[str]) -> dict[tuple[str, str], list[str]]:
     return {key: [n for n in its if its[n] == min(its.values())] for key, its in ranks.items()}
 
 
-def _paired(
-    names: Collection[str], config: DataConfig, notes: list[str]
-) -> list[tuple[str, str, str]]:
+def _paired(names: Collection[str], job: Job) -> list[tuple[str, str, str]]:
     """For each shard, its split and the names of its x and its y. An autoencoder's y is its x."""
     best, pairs = _best_named(names), list[tuple[str, str, str]]()
-    held = ["test"] if config.validation is not None else ["test", "validation"]
+    held = ["test"] if job.config.validation is not None else ["test", "validation"]
     for split in ["train", *(split for split in held if ("x", split) in best)]:
         xs = best.get(("x", split), [])
-        ys = xs if config.task == "autoencoding" else best.get(("y", split), [])
+        ys = xs if job.config.task == "autoencoding" else best.get(("y", split), [])
         # Beside x_test, an array x might hold the test examples too.
         lacks_x = not xs or (xs == ["x"] and ("x", "test") in best)
         if lacks_x or len(xs) != len(ys):
@@ -135,143 +117,135 @@ def _paired(
             )
         pairs += [(split, x, y) for x, y in zip(xs, ys, strict=True)]
         if split == "validation":
-            notes.append(f"{xs[0]} is the validation set.")
+            job.note(f"{xs[0]} is the validation set.")
     if unused := sorted(set(names).difference([CATEGORICAL], *(pair[1:] for pair in pairs))):
-        notes.append(f"Left out the array(s) {unused}.")
+        job.note(f"Left out the array(s) {unused}.")
     return pairs
 
 
+def _sizes(xs: Sequence[files.AnyArray], ys: Sequence[files.AnyArray]) -> list[int]:
+    """Each shard's number of examples."""
+    of_x, of_y = ([len(shard) if shard.ndim else 0 for shard in shards] for shards in (xs, ys))
+    if of_x != of_y:
+        raise ValueError(f"x has {of_x} examples but y has {of_y}.")
+    return of_x
+
+
+def _has_ids(x: np.ndarray, is_sequence: bool, job: Job) -> bool:
+    """Whether `x` is to be kept as integers."""
+    tokens, vocabulary = job.config.tokens, job.config.vocabulary
+    if tokens not in (None, "ids") or (tokens and not is_integers(x)):
+        raise BadInput("data.tokens: for arrays it can only be ids, and x must be integers.")
+    has_ids = bool(tokens) or (is_sequence and is_integers(x, 2))
+    if vocabulary and not (has_ids or is_sequence):
+        raise BadInput("data.vocabulary needs data.tokens=ids, or data.task=sequence.")
+    if has_ids and vocabulary:
+        require_wide_enough(x.dtype, vocabulary, "x")
+    return has_ids
+
+
+def _describe_ids(largest: dict[str, int], job: Job) -> None:
+    """`largest` has "x" if the inputs are ids, and "y" if there is a label for each step."""
+    if job.config.task is None:  # tokens that were found by their form have one vocabulary
+        largest = {role: max(largest.values()) for role in largest}
+    if "x" in largest:
+        job.known["vocabulary"] = count = job.config.vocabulary or largest["x"] + 1
+        job.note(f"The inputs are kept as ids, from 0 to {count - 1:,}.")
+    if "y" in largest:
+        count = job.config.vocabulary or max(largest["y"] + 1, 2)
+        job.known.update(labels="tokens", outputs=count)
+        job.note(f"Each step has one of {count:,} labels. data.vocabulary sets that number.")
+
+
 def _examples(
-    x: np.ndarray, y: np.ndarray, config: DataConfig, for_model: bool, notes: list[str]
+    x: np.ndarray, y: np.ndarray, sets: np.ndarray, task: str | None, job: Job
 ) -> Examples:
-    """A YAML network has no layer for tokens, so they are looked for only `for_model`."""
-    may_have_steps = for_model or config.task == "sequence"
-    task = find_task(x if may_have_steps else None, y, config.task, notes, is_streamed=False)
-    has_ids = has_id_inputs(x, has_steps := task == "sequence", config)
-    largest_x = largest_id(x.reshape(len(x), -1), "x", config) if has_ids else None
-    largest_y = largest_id(y, "y", config) if has_steps else None
-    if has_steps:
-        y, classes = y.astype(np.int32), None
-    elif config.task == "autoencoding":
-        y, classes = np.zeros(len(x)), None
-    else:
-        y, classes = targets(y, task, notes)
-    facts = id_facts(largest_x, largest_y, config, notes)
-    if has_ids or (has_steps and x.ndim == 3):
-        x = x.astype(np.int32) if has_ids else as_inputs(x.astype(float))
-        facts["inputs"] = described(x, notes)["inputs"]
-        return Examples(x, y, classes, notes=notes, facts=facts)
-    if for_model and is_integers(x, 2):
-        notes.append("Took the integers in x to be quantities. data.tokens=ids keeps them as ids.")
-    reading = {"bytes": bool(x.dtype == np.uint8)}
-    return Examples(as_inputs(x), y, classes, notes=notes, reading=reading, facts=facts)
+    # A YAML network has no layer for tokens, so they are looked for only for a model.
+    may_have_steps = task == "sequence" or (job.for_model and task is None)
+    is_sequence = may_have_steps and has_steps(x, y, job)
+    has_ids, limit = _has_ids(x, is_sequence, job), job.config.vocabulary or MOST_IDS
+    ids = ({"x": x} if has_ids else {}) | ({"y": y} if is_sequence else {})
+    _describe_ids({role: scan(ids[role], f"{role}: example", limit) for role in ids}, job)
+    y, classes = (y.astype(np.int32), None) if is_sequence else targets(y, task, job)
+    if has_ids or (is_sequence and x.ndim == 3):
+        job.keep_inputs(x := x.astype(np.int32) if has_ids else as_inputs(x.astype(float)))
+        return Examples(x, y, classes, sets)
+    if job.for_model and is_integers(x, 2):
+        job.note("Took the integers in x to be quantities. data.tokens=ids keeps them as ids.")
+    job.reading["bytes"] = bool(x.dtype == np.uint8)
+    return Examples(as_inputs(x), y, classes, sets)
 
 
-def npz_examples(
-    files: Mapping[Path, str], config: DataConfig, for_model: bool, notes: list[str]
-) -> Examples:
-    """`files` gives each file's split."""
-    require_memory("Its arrays", sum(map(_unpacked_size, files)), 6, FEWER)
-    arrays, has_splits = {}, len(set(files.values())) > 1
-    for place, (file, split) in enumerate(files.items()):
-        above = f"{split if has_splits else 'file'}/{place:06}/" if len(files) > 1 else ""
-        for name, values in read_npz(file).items():
-            if has_splits and split_of(PurePath(name)) not in (None, split):
-                raise ValueError(f"{file.name} is named for the {split} set, but holds {name}.")
+def npz_examples(job: Job) -> Examples:
+    found = files.by_split(files.data_files(job.path, "npz", job.notes), job)
+    arrays, has_splits = {}, len(set(found.values())) > 1
+    if has_splits:
+        job.default_shares(found.values())
+    for place, (file, named) in enumerate(zip(found, read_npz(found), strict=True)):
+        above = f"{found[file] if has_splits else 'file'}/{place:06}/" if len(found) > 1 else ""
+        for name, values in named.items():
+            if has_splits and split_of(PurePath(name)) not in (None, found[file]):
+                raise ValueError(f"{file.name} is named for the {found[file]} set, but has {name}.")
             arrays[above + name] = values
-    splits, *names = zip(*_paired(arrays, config, notes), strict=True)
+    splits, *names = zip(*_paired(arrays, job), strict=True)
     xs, ys = ([arrays[name] for name in its] for its in names)
-    sizes = [[len(np.atleast_1d(part)) for part in parts] for parts in (xs, ys)]
-    if sizes[0] != sizes[1]:
-        raise ValueError(f"x has {sizes[0]} examples but y has {sizes[1]}.")
+    sets = sets_of(splits, _sizes(xs, ys))
     if xs[0].ndim > 2 and len({part.dtype == np.uint8 for part in xs}) > 1:
         raise ValueError("some of its images are bytes and some are not. Save them as one type.")
     is_categorical = any(name.endswith(CATEGORICAL) for name in arrays)
-    config = config.with_defaults(task="classification" if is_categorical else None)
-    found = _examples(np.concatenate(xs), np.concatenate(ys), config, for_model, notes)
-    return dataclasses.replace(found, sets=sets_of(zip(splits, sizes[0], strict=True)))
+    task = job.config.task or ("classification" if is_categorical else None)
+    return _examples(np.concatenate(xs), np.concatenate(ys), sets, task, job)
 
 
-def _open(folder: Path, config: DataConfig, notes: list[str]) -> dict[str, list[Pair]]:
-    """The x and y of each shard of each split."""
-    paths, found = npy_files(folder), dict[str, list[Pair]]()
-    for split, *names in _paired(paths, config, notes):
-        x, y = (FileArray.of_npy(paths[name]) for name in names)
-        found.setdefault(split, []).append((x, y))
-        for array, first in zip((x, y), found["train"][0], strict=True):
-            if array.dtype.kind not in "biuf" or not array.ndim or 0 in array.shape:
-                raise BadInput(f"{array.path} must hold numbers, a row an example.")
-            if (array.shape[1:], array.dtype) != (first.shape[1:], first.dtype):
-                raise BadInput(
-                    f"{array.path} has rows of {array.dtype} {array.shape[1:]}, but those for "
-                    f"training are {first.dtype} {first.shape[1:]}. Save them alike."
-                )
-        if len(x) != len(y):
-            raise BadInput(f"{x.path} has {len(x):,} rows, and y {len(y):,}.")
-    return found
+def _require_alike(shards: Sequence[FileArray]) -> None:
+    for array in shards:
+        if array.dtype.kind not in "biuf" or not array.ndim or 0 in array.shape:
+            raise BadInput(f"{array.path} must hold numbers, a row an example.")
+        if (array.shape[1:], array.dtype) != (shards[0].shape[1:], shards[0].dtype):
+            raise BadInput(
+                f"{array.path} has rows of {array.dtype} {array.shape[1:]}, but those for "
+                f"training are {shards[0].dtype} {shards[0].shape[1:]}. Save them alike."
+            )
 
 
-def _scan(
-    arrays: Sequence[FileArray], is_ids: bool, config: DataConfig, digest: "hashlib._Hash"
-) -> int:
-    """Check and hash every value. Returns the largest, if they are ids."""
-    largest = 0
-    for array in arrays:
-        digest.update(f"{array.dtype} {array.shape}".encode())
-        for start, block in blocks(array):
-            digest.update(np.ascontiguousarray(block).data)
-            rows = block.reshape(len(block), -1)
-            if is_ids:
-                largest = max(largest, largest_id(rows, array.path, config, start))
-            elif rows.dtype.kind == "f":
-                is_finite = (np.abs(rows) <= np.finfo(np.float32).max).all(axis=1)
-                if not is_finite.all():
-                    raise BadInput(
-                        f"{array.path}: example {start + is_finite.argmin():,} is not finite "
-                        f"in float32. Remove or correct it."
-                    )
-    return largest
-
-
-def npy_stream(folder: Path, config: DataConfig) -> tuple[Stream, DataConfig]:
-    """The data, and the section with its defaults filled in."""
-    notes, digest = list[str](), hashlib.sha256()
-    pairs = _open(folder, config, notes)
-    xs, ys = zip(*(pair for shards in pairs.values() for pair in shards), strict=True)
-    x, y = xs[0][:1], ys[0][:1]
-    if y.dtype.kind in "biu" and y.size == 1 and config.task != "sequence":
+def npy_stream(job: Job) -> Stream:
+    paths, digest = npy_files(job.path), hashlib.sha256()
+    splits, *names = zip(*_paired(paths, job), strict=True)
+    xs, ys = ([FileArray.of_npy(paths[name]) for name in its] for its in names)
+    _require_alike(xs)
+    _require_alike(ys)
+    count, x, y = sum(_sizes(xs, ys)), xs[0][:1], ys[0][:1]
+    if y.dtype.kind in "biu" and y.size == 1 and job.config.task != "sequence":
         y = y.ravel().astype(int)  # a column of labels, or of booleans, is one label an example
-    task = find_task(x, y, config.task, notes, is_streamed=True)
-    has_steps, has_classes = task == "sequence", task == "classification"
-    has_ids = has_id_inputs(x, has_steps, config)
-    is_bytes = x.dtype == np.uint8 and x.ndim > 2 and not has_ids
-    largest_x = _scan(xs, has_ids, config, digest)
-    largest_y = _scan(ys, has_steps or has_classes, config if has_steps else DataConfig(), digest)
+    job.known.update(labels=(labels := streamed_labels(x, y, job)), outputs=y[0].size)
+    has_ids, limit = _has_ids(x, labels == "tokens", job), job.config.vocabulary or MOST_IDS
+
+    def scanned(array: FileArray, vocabulary: int | None) -> int:
+        digest.update(f"{array.dtype} {array.shape}".encode())
+        return scan(array, f"{array.path}: example", vocabulary, digest)
 
     def part(x: FileArray, y: FileArray) -> Part:
         def read(rows: np.ndarray) -> Batch:
-            inputs = x[rows].astype(np.int32 if has_ids else np.float32, copy=False)
-            inputs = inputs[..., None] if x.ndim == 1 or (is_bytes and x.ndim == 3) else inputs
-            labels = y[rows].reshape(-1 if has_classes else (len(rows), -1))
-            labels = labels.astype(np.int32 if has_steps or has_classes else np.float32)
-            return inputs / 255 if is_bytes else inputs, labels
+            inputs = x[rows].astype(np.int32, copy=False) if has_ids else as_floats(x[rows])
+            answers = y[rows].reshape(-1 if labels == "class" else (len(rows), -1))
+            answers = answers.astype(np.float32 if labels == "numbers" else np.int32)
+            return inputs[..., None] if x.ndim == 1 else inputs, answers
 
         return Part(len(x), read)
 
-    parts = {name: joined([part(*pair) for pair in shards]) for name, shards in pairs.items()}
-    read, rows, config = split_parts(parts, config, notes)
-    how = "Bytes are divided by 255." if is_bytes else "Nothing is standardised."
-    notes.append(f"{sum(map(len, xs)):,} examples are read from disk as they are needed. {how}")
-    facts: dict[str, Any] = {"labels": LABELS[task], "outputs": y[0].size}
-    if has_classes:
-        facts["outputs"] = max(largest_y + 1, 2)
-        notes.append(f"The classes are numbered from 0 to {facts['outputs'] - 1:,}.")
-    facts |= id_facts(
-        largest_x if has_ids else None, largest_y if has_steps else None, config, notes
-    )
-    digest.update(f"{rows} {config.split_seed}".encode())
-    first = read(np.arange(1))
-    known = described(first[0], notes, reading={"format": "npy", "bytes": is_bytes}, **facts)
-    if not has_ids and not has_steps:
-        del known["inputs"]  # so that new rows are prepared as those of an NPZ file are
-    return Stream(read, rows, digest.hexdigest(), known), evaluable(config, first)
+    largest_x = max(scanned(shard, limit if has_ids else None) for shard in xs)
+    largest_y = max(scanned(s, {"tokens": limit, "class": MOST_IDS}.get(labels)) for s in ys)
+    if labels == "class":
+        job.known["outputs"] = max(largest_y + 1, 2)
+        job.note(f"The classes are numbered from 0 to {max(largest_y, 1):,}.")
+    ids = ({"x": largest_x} if has_ids else {}) | ({"y": largest_y} if labels == "tokens" else {})
+    _describe_ids(ids, job)
+    shards = list(zip(splits, map(part, xs, ys), strict=True))
+    job.keep_inputs(shards[0][1].read(np.arange(1))[0])
+    if not ids:
+        del job.known["inputs"]  # so that new rows are prepared as those of an NPZ file are
+    job.reading["bytes"] = x.dtype == np.uint8 and x.ndim > 2 and not has_ids
+    how = "Bytes are divided by 255." if job.reading["bytes"] else "Nothing is standardised."
+    job.note(f"{count:,} examples are read from disk as they are needed. {how}")
+    parts = {name: joined([p for split, p in shards if split == name]) for name in set(splits)}
+    return split_parts(parts, digest, job)

@@ -8,6 +8,8 @@ import numpy as np
 import pandas as pd
 
 from deepgames.lab.config.schema import DataConfig
+from deepgames.lab.data.dataset import Job
+from deepgames.lab.data.tasks import FLOAT32_MAX
 
 MISSING = ("", "?", "NA", "N/A", "n/a", "#N/A", "NaN", "nan", "null", "NULL")
 MAX_CATEGORIES = 200
@@ -46,9 +48,11 @@ def as_text(column: pd.Series, config: DataConfig, literal: Collection[str] = ()
     return np.array(["" if text in missing else text for text in texts], object)
 
 
-def find_decimal(table: pd.DataFrame, texts: Collection[str]) -> str:
+def find_decimal(table: pd.DataFrame, texts: Collection[str], job: Job) -> str:
     """The table's decimal mark, judged from cells in which it could not group thousands."""
-    separator, table = table.attrs.get("separator"), table.drop(columns=list(texts))
+    if job.config.decimal:
+        return job.config.decimal
+    separator, table = job.reading.get("separator"), table.drop(columns=list(texts))
     cells = dict.fromkeys(map(str, table.select_dtypes(exclude="number").to_numpy().ravel()))
     marks = {cell: found[1] for cell in cells if (found := _FRACTION.fullmatch(cell))}
     if sure := [mark for cell, mark in marks.items() if not _THOUSANDS[mark].fullmatch(cell)]:
@@ -90,7 +94,7 @@ def as_numbers(
     if config.missing:  # -999 also stands for -999.0
         codes = pd.to_numeric(list(map(str, config.missing)), errors="coerce").astype(float)
         numbers = np.where(np.isin(numbers, codes), np.nan, numbers)
-    if (huge := np.abs(numbers) > np.finfo(np.float32).max).any():
+    if (huge := np.abs(numbers) > FLOAT32_MAX).any():
         raise ValueError(f"{where(column, huge)}, which float32 cannot hold. Correct it.")
     return numbers
 

@@ -3,7 +3,8 @@
 import dataclasses
 import functools
 import hashlib
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
+from pathlib import Path
 from typing import Any, NamedTuple
 
 import jax
@@ -11,11 +12,97 @@ import numpy as np
 
 from deepgames.lab.config.bad_input import BadInput
 from deepgames.lab.config.schema import DataConfig
+from deepgames.lab.data.meaning import Known, Label, Meaning
 from deepgames.units.memory import size_in_bytes
 from deepgames.units.trees import Batch, Inputs
 
+SPLITS = ("train", "validation", "test")
 Split = np.ndarray | range  # the numbers of its examples
+Read = Callable[[np.ndarray], Batch]  # the examples with these numbers, as one batch
+MOST_EVALUATED = 10_000
+EVALUATED_BYTES = 200_000_000  # a certificate holds the sample in memory
 _PASSES = 6
+
+
+class Job:
+    """One loading of data. Readers fill in the defaults of its `config`, and what is `known`.
+
+    Columns, classes and characters are numbered and scaled as `inherited` says, where they can be.
+    """
+
+    def __init__(
+        self, config: DataConfig, inherited: Meaning | None = None, for_model: bool = False
+    ) -> None:
+        self.config, self.inherited, self.for_model = config, inherited or Meaning(), for_model
+        self.path = Path(config.path or "")
+        self.notes: list[str] = []  # on what was decided
+        self.reading: dict[str, Any] = {}  # how to read more rows
+        self.known: Known = {"notes": self.notes, "reading": self.reading}
+        self.known |= dict.fromkeys(["columns", "shape", "classes", "target", "outputs"])
+
+    def note(self, text: str) -> None:
+        self.notes.append(text)
+
+    def default(self, **values: object) -> None:
+        self.config = self.config.with_defaults(**values)
+
+    def default_shares(self, given: Collection[str], **shares: float) -> None:
+        """Each split but those that the data have `given` takes a share of the rest."""
+        for split, share in ({"validation": 0.1, "test": 0.2} | shares).items():
+            if split not in given:
+                self.default(**{split: share})
+            elif getattr(self.config, split) is not None:
+                raise BadInput(
+                    f"data.{split}: these data have a {split} set of their own, so remove the key. "
+                    f"A run that was made with the key mixed that set in, and cannot go on."
+                )
+
+    def keep_inputs(self, x: Inputs) -> None:
+        """Note that inputs like the batch `x` are used as they are."""
+        self.known["shape"] = x.shape[1:] if isinstance(x, np.ndarray) else None
+        self.known["inputs"] = jax.tree.map(
+            lambda leaf: {"shape": leaf.shape[1:], "dtype": leaf.dtype.name}, x
+        )
+
+
+def hash_of(shape: tuple[int, ...], values: Sequence[np.ndarray], *indices: np.ndarray) -> str:
+    digest = hashlib.sha256(repr(shape).encode())
+    for array in (*values, *(numbers.astype("<i8") for numbers in indices)):
+        digest.update(np.ascontiguousarray(array).data)
+    return digest.hexdigest()
+
+
+@dataclasses.dataclass(frozen=True)
+class Dataset:
+    """All examples in one pair of arrays, and the rows of each split."""
+
+    x: np.ndarray
+    y: np.ndarray
+    classes: list[Label] | None
+    rows: dict[str, np.ndarray]  # "train", "validation" and "test"
+    preprocessing: Known
+
+    @functools.cached_property
+    def fingerprint(self) -> str:
+        """Differs if any example, or any split, does."""
+        return hash_of(self.x.shape, [self.x, self.y], *self.rows.values())
+
+
+@dataclasses.dataclass(frozen=True)
+class Stream:
+    """Examples that are read as they are needed."""
+
+    read: Read
+    rows: Mapping[str, Split]
+    fingerprint: str
+    preprocessing: Known
+
+
+def stream_of(read: Read, rows: Mapping[str, Split], fingerprint: str, job: Job) -> Stream:
+    """With a default for `data.evaluated`, which is lower for large examples."""
+    fitting = max(EVALUATED_BYTES // size_in_bytes(read(np.arange(1))) // 100, 1) * 100
+    job.default(evaluated=min(fitting, MOST_EVALUATED))
+    return Stream(read, rows, fingerprint, job.known)
 
 
 def _mixed(values: np.ndarray) -> np.ndarray:
@@ -45,138 +132,10 @@ def shuffled(places: np.ndarray, count: int, seeds: Sequence[int]) -> np.ndarray
     return found.astype(np.int64)
 
 
-def rows_at(split: Split, places: np.ndarray) -> np.ndarray:
-    return split.start + places if isinstance(split, range) else split[places]
-
-
-def fixed_sample(split: Split, most: int | None) -> np.ndarray:
-    """All its rows, or else one at random from each of `most` equal stretches, the same always."""
-    if most is None or len(split) <= most:
-        return np.asarray(split, np.int64)
-    edges = np.arange(most + 1) * len(split) // most
-    return rows_at(split, np.random.RandomState(0).randint(edges[:-1], edges[1:], dtype=np.int64))
-
-
-Known = dict[str, Any]  # how the data were prepared: the run folder's preprocessing.json
-Read = Callable[[np.ndarray], Batch]  # the examples with these numbers, as one batch
-MOST_EVALUATED = 10_000
-EVALUATED_BYTES = 200_000_000  # a certificate holds the sample in memory
-
-
-@dataclasses.dataclass(frozen=True)
-class Examples:
-    """What a reader returns."""
-
-    x: Any  # an array, a sparse matrix, or a frame of columns that is still to be encoded
-    y: np.ndarray
-    classes: list[Any] | None  # None for regression
-    sets: np.ndarray | None = None  # each row's split, if the data say
-    validation_share: float = 0.1
-    notes: list[str] = dataclasses.field(default_factory=list)  # on what the reader decided
-    reading: dict[str, Any] = dataclasses.field(default_factory=dict)  # how to read more rows
-    facts: dict[str, Any] = dataclasses.field(default_factory=dict)  # on ids and sequences
-
-    def rows_of(self, split: str) -> np.ndarray:
-        """Those that the data themselves put in `split`."""
-        return np.flatnonzero([] if self.sets is None else self.sets == split)
-
-
-def sets_of(sizes: Iterable[tuple[str, int]]) -> np.ndarray:
-    """Each row's split, for pieces with these splits and sizes that are joined end to end."""
-    splits, counts = zip(*sizes, strict=True)
-    return np.repeat(np.array(splits, object), counts)
-
-
-@dataclasses.dataclass(frozen=True)
-class Dataset:
-    """All examples in one pair of arrays, and the rows of each split."""
-
-    x: np.ndarray
-    y: np.ndarray
-    classes: list[Any] | None
-    rows: dict[str, np.ndarray]  # "train", "validation" and "test"
-    preprocessing: Known = dataclasses.field(default_factory=dict)
-
-    @functools.cached_property
-    def fingerprint(self) -> str:
-        """Differs if any example, or any split, does."""
-        digest = hashlib.sha256(repr(self.x.shape).encode())
-        for values in (self.x, self.y, *(rows.astype("<i8") for rows in self.rows.values())):
-            digest.update(np.ascontiguousarray(values).data)
-        return digest.hexdigest()
-
-
-def _hold_out(
-    rows: np.ndarray, labels: np.ndarray | None, share: float, rng: np.random.RandomState
-) -> tuple[np.ndarray, np.ndarray]:
-    """Take evenly spaced rows from a shuffle sorted by class, so that classes keep their shares."""
-    rows = rng.permutation(rows)
-    rows = rows if labels is None else rows[np.argsort(labels[rows], kind="stable")]
-    count = max(round(share * len(rows)), 1) if share and len(rows) else 0
-    taken = ((np.arange(count) + 0.5) * len(rows) / max(count, 1)).astype(int)
-    return np.sort(np.delete(rows, taken)), np.sort(rows[taken])
-
-
-def split_rows(
-    examples: Examples, validation: float | None, test: float | None, seed: int
-) -> dict[str, np.ndarray]:
-    """`test` is a share of all rows, and `validation` a share of those that are left."""
-    rng = np.random.RandomState(seed)  # unlike Generator, its stream never changes
-    labels = None if examples.classes is None else examples.y
-    validated, tested = examples.rows_of("validation"), examples.rows_of("test")
-    trained = np.delete(np.arange(len(examples.y)), np.r_[validated, tested])
-    # Public test sets often hide their labels behind the mark -1.
-    if len(tested) and -1 in (classes := examples.classes or []):
-        is_hidden = examples.y == classes.index(-1)
-        if is_hidden[tested].all() and not is_hidden[trained].any():
-            raise BadInput(
-                "data.path: every test label is -1, so it is hidden. Leave that set out."
-            )
-    if not len(tested):
-        trained, tested = _hold_out(trained, labels, test or 0, rng)
-    elif test is not None:
-        raise BadInput("data.test: these data have a test set of their own. Remove the key.")
-    if not len(validated):
-        trained, validated = _hold_out(trained, labels, validation or 0, rng)
-    if not len(trained):
-        raise BadInput(
-            f"data.validation and data.test leave none of the {len(examples.y)} examples for "
-            f"training. Lower them."
-        )
-    return {"train": trained, "validation": validated, "test": tested}
-
-
-@dataclasses.dataclass(frozen=True)
-class Stream:
-    read: Read
-    rows: Mapping[str, Split]  # "train", "validation" and "test"
-    fingerprint: str
-    preprocessing: Known
-
-
-def described(x: Inputs, notes: list[str], **facts: object) -> Known:
-    """The preprocessing.json of data that are used as they are. `x` is a batch of inputs."""
-    unknown = dict.fromkeys(["columns", "classes", "target", "outputs"])
-    return {
-        "notes": notes,
-        "reading": {},
-        **unknown,
-        "shape": x.shape[1:] if isinstance(x, np.ndarray) else None,
-        "inputs": jax.tree.map(lambda own: {"shape": own.shape[1:], "dtype": own.dtype.name}, x),
-        **facts,
-    }
-
-
-def evaluable(config: DataConfig, example: Batch) -> DataConfig:
-    """The section with a default for `evaluated`, which is lower for large examples."""
-    fitting = max(EVALUATED_BYTES // size_in_bytes(example) // 100, 1) * 100
-    return config.with_defaults(evaluated=min(fitting, MOST_EVALUATED))
-
-
-def split_sizes(count: int, validation: float, test: float, least: int = 1) -> dict[str, int]:
+def split_sizes(count: int, config: DataConfig, least: int = 1) -> dict[str, int]:
     """`test` is a share of all, and `validation` of the rest. Each takes none, or `least`."""
-    tested = max(round(test * count), least) if test else 0
-    validated = max(round(validation * (count - tested)), least) if validation else 0
+    tested = max(round(config.test * count), least) if config.test else 0
+    validated = max(round(config.validation * (count - tested)), least) if config.validation else 0
     return {"train": count - tested - validated, "validation": validated, "test": tested}
 
 
@@ -186,6 +145,26 @@ def numbered(sizes: Mapping[str, int]) -> dict[str, range]:
         raise BadInput("data.validation and data.test leave no example for training. Lower them.")
     ends = np.cumsum(list(sizes.values())).tolist()
     return {name: range(end - sizes[name], end) for name, end in zip(sizes, ends, strict=True)}
+
+
+def split_rows(sets: np.ndarray, labels: np.ndarray | None, job: Job) -> dict[str, np.ndarray]:
+    """`sets` has each row's split, as the data give it. One that they lack comes from "train".
+
+    It takes evenly spaced rows of a shuffle that is sorted by `labels`, so that classes keep their
+    shares. Data that are played in order give their last rows.
+    """
+    rows = {split: np.flatnonzero(sets == split) for split in SPLITS}
+    job.default_shares([split for split in SPLITS if len(rows[split])])
+    drawn = numbered(split_sizes(len(rows["train"]), job.config))
+    rng = np.random.RandomState(job.config.split_seed)  # unlike Generator, its stream never changes
+    for split in [split for split in ("test", "validation") if not len(rows[split])]:
+        left, taken = rows["train"], np.array(drawn[split], int)
+        if not job.config.in_order:
+            left = rng.permutation(left)
+            left = left if labels is None else left[np.argsort(labels[left], kind="stable")]
+            taken = ((np.arange(len(taken)) + 0.5) * len(left) / max(len(taken), 1)).astype(int)
+        rows["train"], rows[split] = np.sort(np.delete(left, taken)), np.sort(left[taken])
+    return rows
 
 
 class Part(NamedTuple):
@@ -210,31 +189,28 @@ def joined(parts: Sequence[Part]) -> Part:
     return Part(size, read)
 
 
-def split_parts(
-    parts: Mapping[str, Part], config: DataConfig, notes: list[str]
-) -> tuple[Read, dict[str, range], DataConfig]:
-    """A split that `parts` lacks is drawn at random from "train".
+def split_parts(parts: Mapping[str, Part], digest: "hashlib._Hash", job: Job) -> Stream:
+    """A split that `parts` lacks is drawn at random from "train", or in order is its end.
 
-    Returns a reader of all examples, each split's numbers, and the section with its shares.
+    `digest` has been given the examples.
     """
-    for name, share in {"validation": 0.1, "test": 0.2}.items():
-        if name not in parts:
-            config = config.with_defaults(**{name: share})
-        elif getattr(config, name) is not None:
-            raise BadInput(
-                f"data.{name}: these data have a {name} set of their own. Remove the key."
-            )
-    train = parts["train"]
-    sizes = split_sizes(train.size, config.validation or 0, config.test or 0)
-    drawn = numbered(sizes)
-    if held := [name for name in ("validation", "test") if sizes[name]]:
-        notes.append(f"Drew the {' and '.join(held)} examples at random, by data.split_seed.")
+    job.default_shares(parts)
+    train, seed = parts["train"], job.config.split_seed
+    drawn = numbered(split_sizes(train.size, job.config))
+    is_shuffled = seed is not None and len(drawn["train"]) < train.size
+    if is_shuffled:
+        held = " and ".join(split for split in SPLITS[1:] if drawn[split])
+        job.note(f"Drew the {held} examples at random, by data.split_seed.")
 
-    def reader(name: str) -> Read:
-        if name in parts and (name != "train" or not held):
-            return parts[name].read
-        start, seeds = drawn[name].start, [config.split_seed]
-        return lambda places: train.read(shuffled(start + places, train.size, seeds))
+    def drawn_part(span: range) -> Part:
+        def read(places: np.ndarray) -> Batch:
+            at = span.start + places
+            return train.read(shuffled(at, train.size, [seed or 0]) if is_shuffled else at)
 
-    rows = numbered(sizes | {name: own.size for name, own in parts.items() if name != "train"})
-    return joined([Part(len(rows[name]), reader(name)) for name in rows]).read, rows, config
+        return Part(len(span), read)
+
+    splits = {split: drawn_part(span) for split, span in drawn.items()}
+    splits |= {split: part for split, part in parts.items() if split != "train"}
+    rows = numbered({split: part.size for split, part in splits.items()})
+    digest.update(f"{rows} {seed}".encode())
+    return stream_of(joined(list(splits.values())).read, rows, digest.hexdigest(), job)

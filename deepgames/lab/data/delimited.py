@@ -9,7 +9,8 @@ import pandas as pd
 
 from deepgames.lab.config.schema import DataConfig
 from deepgames.lab.data.cells import MISSING, NUMBER, count_numbers
-from deepgames.lab.data.dataset import Known
+from deepgames.lab.data.dataset import Job
+from deepgames.lab.data.meaning import Known
 
 SAMPLE = 200  # rows looked at to find the separator and the header
 _QUOTED = re.compile(r'(?<![^\s;|,])"(?:[^"]|"")*"(?![^\s;|,])')  # a whole cell in quotes
@@ -74,17 +75,19 @@ def _find_separator(lines: list[str]) -> str:
     return best[0]
 
 
-def split_text(text: str, config: DataConfig, notes: list[str]) -> tuple[Rows, str]:
-    """Every row, blank or not, and the separator."""
+def split_text(text: str, job: Job) -> Rows:
+    """Every row, blank or not."""
+    config = job.config
     skip, quotes = config.skip or 0, config.quotes is not False
     lines = [f"{line}\n" for line in text.removesuffix("\n").split("\n")[skip:]]
     separator = (config.separator or "").replace("\\t", "\t") or _find_separator(lines)
     if len(separator) != 1:
         raise ValueError(f"data.separator must be one character, but got {separator!r}.")
     rows = _split(lines, separator, quotes, skip)
-    notes.append(f"Split at {separator!r}.")
+    job.reading.setdefault("separator", separator)
+    job.note(f"Split at {separator!r}.")
     if len(rows) < len(lines):
-        notes.append(f"Quotes join {len(lines) - len(rows):,} line(s) to the row above.")
+        job.note(f"Quotes join {len(lines) - len(rows):,} line(s) to the row above.")
         plain, width = _split(lines, separator, False, skip), usual_width(rows)
         for above, last in zip([skip, *rows], rows, strict=False):
             is_row_like = len(plain[above + 1]) == len(plain[last]) == width
@@ -93,7 +96,7 @@ def split_text(text: str, config: DataConfig, notes: list[str]) -> tuple[Rows, s
                     f"quotes join lines {above + 1} to {last}, which look like rows. Set "
                     f'data.quotes=false if " is ordinary text, or else data.quotes=true.'
                 )
-    return rows, separator
+    return rows
 
 
 def _is_title(cells: list[str], width: int) -> bool:
@@ -151,26 +154,24 @@ def _find_start(
     return first, header
 
 
-def find_table(
-    rows: Rows, config: DataConfig, notes: list[str], known: Known | None
-) -> pd.DataFrame:
+def find_table(rows: Rows, job: Job, known: Known | None) -> pd.DataFrame:
     """Every cell as text, indexed by line. With no header, columns are named "0", "1" and so on.
 
     `known` is a run's preprocessing if the rows are to be predicted, and otherwise None.
     """
     width = usual_width(rows)
-    start, header = _find_start(rows, width, config, known)
+    start, header = _find_start(rows, width, job.config, known)
     if titles := [cells for line, cells in rows.items() if line < start and any(cells)]:
         if any(2 * count_numbers(cells) > width for cells in titles):
             raise ValueError(f"there seem to be examples above line {start}. Set data.skip.")
-        notes.append(f"Skipped {len(titles)} line(s) of title above the table.")
-    notes.append(f"Line {start} is the {'header' if header else 'first example'}.")
+        job.note(f"Skipped {len(titles)} line(s) of title above the table.")
+    job.note(f"Line {start} is the {'header' if header else 'first example'}.")
     names = rows[start] if header else [str(index) for index in range(width)]
     below = {line: cells for line, cells in rows.items() if line >= start + header}
     # A row of empty cells is no example, but it needs a prediction to keep the rest in step.
     body = {n: c for n, c in below.items() if any(c) or (known and (len(c) > 1 or width == 1))}
     if len(body) < len(below):
-        notes.append(f"Left out {len(below) - len(body):,} blank row(s).")
+        job.note(f"Left out {len(below) - len(body):,} blank row(s).")
     if not body:
         raise ValueError("there is a header but no example.")
     for line, cells in body.items():
@@ -187,6 +188,6 @@ def find_table(
     # A separator at the end of every line makes no column. New rows may just lack a value.
     if not header and not known and len(names) > 1 and not any(table.iloc[:, -1]):
         table = table.iloc[:, :-1]
-        table.attrs["trailing_separator"] = True
-    table.attrs["header"] = header
+        job.reading["trailing_separator"] = True
+    job.reading.setdefault("header", header)
     return table

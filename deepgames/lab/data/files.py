@@ -9,16 +9,17 @@ import math
 import re
 import zipfile
 import zlib
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path, PurePath
 from typing import IO, Any
 
 import numpy as np
 
 from deepgames.lab.config.bad_input import BadInput, blame
-from deepgames.lab.config.schema import DataConfig
+from deepgames.lab.data.dataset import SPLITS, Job
+from deepgames.units.memory import require_memory
 
-SPLITS = ("train", "validation", "test")
+Files = dict[Path, str]  # each one's split
 SPLIT_WORDS = {
     **dict.fromkeys(["train", "training"], "train"),
     **dict.fromkeys(["validation", "valid", "val", "dev"], "validation"),
@@ -29,7 +30,6 @@ _DOCUMENT = re.compile(
     re.IGNORECASE,
 )
 DAMAGE = (EOFError, zlib.error, lzma.LZMAError, zipfile.BadZipFile)
-BLOCK_BYTES = 1 << 24
 
 
 def list_files(path: Path) -> list[Path]:
@@ -60,9 +60,20 @@ def list_files(path: Path) -> list[Path]:
     return sorted(files, key=lambda file: file.parts)
 
 
-def is_document(file: Path) -> bool:
-    """Whether it describes the data beside it, as a README does."""
-    return bool(_DOCUMENT.fullmatch(file.name))
+def data_files(path: Path, kind: str, notes: list[str]) -> list[Path]:
+    """A file; or a folder's files with the format's suffix, or else all but its documents."""
+    if not path.is_dir():
+        return [path]
+    files = [file for file in list_files(path) if not _DOCUMENT.fullmatch(file.name)]
+    # Spark leaves _SUCCESS and _temporary beside its parts.
+    files = [file for file in files if "/_" not in f"/{file.relative_to(path).as_posix()}"]
+    if not files:
+        raise ValueError("it has no files of data.")
+    suffixes = {"csv": {".csv", ".tsv"}, "parquet": {".parquet", ".pq"}}.get(kind, {f".{kind}"})
+    kept = [file for file in files if suffixes.intersection(map(str.lower, file.suffixes))] or files
+    if left := set(files) - set(kept):
+        notes.append(f"Left out {len(left):,} file(s) that are not {kind}, as {min(left).name}.")
+    return kept
 
 
 def words_of(name: str) -> list[str]:
@@ -104,30 +115,25 @@ def _has_named_splits(path: Path, names: list[Path]) -> bool:
     return False
 
 
-def files_by_split(
-    path: Path, files: list[Path], config: DataConfig, notes: list[str]
-) -> dict[str, list[Path]]:
-    """The files of each split that has any. With no such names, all are under "train"."""
-    names = [file.relative_to(path) for file in files if not is_document(file)]
-    if not (_has_named_splits(path, names) if config.named_splits is None else config.named_splits):
+def by_split(files: list[Path], job: Job) -> Files:
+    """In the order of their splits. With no names for splits, all are for training."""
+    path, is_named = job.path, job.config.named_splits
+    names = [file.relative_to(path) for file in files if not _DOCUMENT.fullmatch(file.name)]
+    if not (_has_named_splits(path, names) if is_named is None else is_named):
         if path.is_dir():
             kinds = ", ".join(sorted({file.suffix or "no suffix" for file in files})[:10])
-            notes.append(f"Joined {len(files):,} file(s) ({kinds}), in the order of their names.")
-        return {"train": files}
-    found = {s: [path / n for n in names if (split_of(n) or "train") == s] for s in SPLITS}
-    if not found["train"]:
+            job.note(f"Joined {len(files):,} file(s) ({kinds}), in the order of their names.")
+        return dict.fromkeys(files, "train")
+    found = Files()
+    for split in SPLITS:
+        if its := [path / name for name in names if (split_of(name) or "train") == split]:
+            job.note(f"The {split} set is {len(its):,} file(s), from {its[0].name} on.")
+            found |= dict.fromkeys(its, split)
+    if "train" not in found.values():
         raise BadInput(f"data.path: {path} has files named for splits, but none for training.")
-    for split, its in found.items():
-        if its and getattr(config, split, None) is not None:
-            raise BadInput(
-                f"data.{split}: {its[0]} is named for the {split} set, so remove the key. A run "
-                f"that was made with the key mixed that file with the rest, and cannot go on."
-            )
-        if its:
-            notes.append(f"The {split} set is {len(its):,} file(s), from {its[0].name} on.")
-    if documents := [file.name for file in files if is_document(file)]:
-        notes.append(f"Left out {documents[:5]}.")
-    return {split: its for split, its in found.items() if its}
+    if documents := [file.name for file in files if file not in found]:
+        job.note(f"Left out {documents[:5]}.")
+    return found
 
 
 def _open_zip(path: Path, _mode: str) -> IO[bytes]:
@@ -153,12 +159,17 @@ def unpacked(path: Path) -> Iterator[IO[bytes]]:
             yield file
 
 
-def unpacked_size(files: Sequence[Path]) -> int:
-    size = 0
-    for path in files:
-        with unpacked(path) as file:
-            size += file.seek(0, io.SEEK_END)
-    return size
+def _unpacked_size(path: Path) -> int:
+    if zipfile.is_zipfile(path):  # as workbooks and NPZ files are
+        with blame(path, *DAMAGE), zipfile.ZipFile(path) as archive:
+            return sum(part.file_size for part in archive.filelist)
+    with unpacked(path) as file:
+        return file.seek(0, io.SEEK_END)
+
+
+def require_room(files: Iterable[Path], what: str, factor: int, advice: str) -> None:
+    """Refuse files whose reading, at `factor` times their unpacked size, would not fit."""
+    require_memory(f"Reading {what}", factor * sum(map(_unpacked_size, files)), 1, advice)
 
 
 def read_text(path: Path, encoding: str | None) -> str:
@@ -184,17 +195,17 @@ class FileArray:
     """
 
     def __init__(
-        self, path: Path, dtype: np.dtype, shape: tuple[int, ...], offset: int = 0
+        self, path: Path, dtype: np.dtype, shape: tuple[int, ...], offset: int | None = 0
     ) -> None:
         self.path, self.dtype, self.shape, self.ndim = path, dtype, shape, len(shape)
-        self._offset, self._is_by_rows, self._stamp = offset, True, self._stamp_now()
+        self._offset = offset  # None in Fortran's order, where a row is strewn all over the file
+        self._stamp = self._stamp_now()
 
     @classmethod
     def of_npy(cls, path: Path) -> "FileArray":
         mapped = map_npy(path)
-        array = cls(path, mapped.dtype, mapped.shape, mapped.offset)
-        array._is_by_rows = mapped.flags.c_contiguous
-        return array
+        offset = mapped.offset if mapped.flags.c_contiguous else None
+        return cls(path, mapped.dtype, mapped.shape, offset)
 
     def _stamp_now(self) -> tuple[int, int, int]:
         status = self.path.stat()  # a program can set mtime back, but not ctime
@@ -207,39 +218,32 @@ class FileArray:
                 f"were, the run can be resumed."
             )
 
-    @contextlib.contextmanager
-    def _opened(self) -> Iterator[io.FileIO]:
-        with blame(f"{self.path} can no longer be read", OSError), io.FileIO(self.path) as file:
-            yield file
-            self._require_unchanged()  # afterwards, to catch a change during the read too
-
     def __len__(self) -> int:
         return self.shape[0]
 
-    def __getitem__(self, rows: slice | np.ndarray) -> np.ndarray:
-        with self._opened() as file:
-            if not self._is_by_rows:  # in Fortran's order, a row is strewn all over the file
-                self._require_unchanged()
-                return np.array(map_npy(self.path)[rows])
-            if isinstance(rows, slice):
-                span = range(len(self))[rows]
-                starts, length = [span.start], len(span)
-            else:
-                starts, length = rows.tolist(), 1
-            row_bytes = math.prod(self.shape[1:]) * self.dtype.itemsize
-            pieces = np.empty((len(starts), length * row_bytes), np.uint8)
+    def _runs(self, offset: int, starts: list[int], length: int) -> np.ndarray:
+        """`length` rows from each of the `starts`, one run after another."""
+        row_bytes = math.prod(self.shape[1:]) * self.dtype.itemsize
+        pieces = np.empty((len(starts), length * row_bytes), np.uint8)
+        with io.FileIO(self.path) as file:
             for start, piece in zip(starts, pieces, strict=True):
-                file.seek(self._offset + start * row_bytes)
+                file.seek(offset + start * row_bytes)
                 if file.readinto(piece.data) < len(piece):
                     raise OSError("it has changed, and now ends too soon.")
-            return pieces.view(self.dtype).reshape(-1, *self.shape[1:])
+        return pieces.view(self.dtype).reshape(-1, *self.shape[1:])
+
+    def __getitem__(self, rows: slice | np.ndarray) -> np.ndarray:
+        with blame(f"{self.path} can no longer be read", OSError):
+            if self._offset is None:
+                self._require_unchanged()
+                found = np.array(map_npy(self.path)[rows])
+            elif isinstance(rows, slice):
+                span = range(len(self))[rows]
+                found = self._runs(self._offset, [span.start], len(span))
+            else:
+                found = self._runs(self._offset, rows.tolist(), 1)
+            self._require_unchanged()  # afterwards, to catch a change during the read too
+        return found
 
 
 AnyArray = np.ndarray | FileArray
-
-
-def blocks(array: AnyArray) -> Iterator[tuple[int, np.ndarray]]:
-    """Its rows a block at a time, each with the number of its first row."""
-    step = max(BLOCK_BYTES // max(math.prod(array.shape[1:]) * array.dtype.itemsize, 1), 1)
-    for start in range(0, len(array), step):
-        yield start, array[start : start + step]

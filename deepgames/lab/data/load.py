@@ -1,82 +1,57 @@
 """From the `data` section of a config to a data set."""
 
-import dataclasses
-import inspect
 import re
+from collections.abc import Callable
 from pathlib import Path
-from typing import Any
-
-import numpy as np
-import pandas as pd
-import scipy.sparse
+from typing import Any, NamedTuple
 
 from deepgames.lab.config.bad_input import BadInput, blame
 from deepgames.lab.config.catalogue import Catalogue
 from deepgames.lab.config.schema import DataConfig
+from deepgames.lab.data import built_in
 from deepgames.lab.data.arrays import npy_files, npy_stream, npz_examples, role_of
-from deepgames.lab.data.built_in import READERS
-from deepgames.lab.data.dataset import Dataset, Examples, Stream, evaluable, split_rows
-from deepgames.lab.data.encoding import covers, encode, fit_recipe, scaled_target
-from deepgames.lab.data.files import (
-    files_by_split,
-    is_document,
-    list_files,
-)
-from deepgames.lab.data.images import cifar_examples, read_idx_folder
-from deepgames.lab.data.libsvm import is_libsvm, libsvm_examples, sparse_stream
+from deepgames.lab.data.dataset import Dataset, Job, Stream
+from deepgames.lab.data.files import data_files, list_files
+from deepgames.lab.data.libsvm import is_libsvm, libsvm_examples
 from deepgames.lab.data.meaning import Meaning
 from deepgames.lab.data.own_source import own_stream
-from deepgames.lab.data.tables import read_tables, table_examples
+from deepgames.lab.data.preparing import Examples, prepared
+from deepgames.lab.data.tables import table_examples
 from deepgames.lab.data.text import text_stream
 from deepgames.units.checks import unknown
 
-_TABLE_KEYS = {"target", "decimal", "missing", "literal", "categorical", "numeric", "ignore"}
-KEYS = {
-    "csv": _TABLE_KEYS | {"header", "skip", "separator", "quotes", "encoding"},
-    "xlsx": _TABLE_KEYS | {"header", "skip", "sheet"},
-    "parquet": _TABLE_KEYS,
-}
-_OTHER_KEYS = {
-    "libsvm": {"target", "sparse"},  # it marks its own labels, so a target is harmless
-    "npz": {"tokens", "vocabulary"},
-    "npy": {"tokens", "vocabulary"},
-    "text": {"context", "tokens", "vocabulary", "dtype", "encoding"},
-}
-_ANY_FILES_KEYS = {
-    "path",
-    "format",
-    "validation",
-    "test",
-    "split_seed",
-    "named_splits",
-    "evaluated",
-}
-_IN_MEMORY_KEYS = {"task", "scale", "pool", "drift"}
 
+class Reader(NamedTuple):
+    read: Callable[[Job], Examples | Stream]
+    keys: set[str]  # of the `data` section, besides those that apply to any data
+
+
+_ANY_DATA = {"name", "validation", "test", "split_seed", "evaluated"}
+_IN_MEMORY = {"task", "pool", "drift"}
+_FILES = {"path", "format", "named_splits"}
+_WHOLE_FILES = _FILES | _IN_MEMORY | {"scale"}
+_COLUMNS = {"target", "decimal", "missing", "literal", "categorical", "numeric", "ignore"}
+_CELLS = _WHOLE_FILES | _COLUMNS | {"header", "skip"}
+FORMATS = {
+    "csv": Reader(table_examples, _CELLS | {"separator", "quotes", "encoding"}),
+    "xlsx": Reader(table_examples, _CELLS | {"sheet"}),
+    "parquet": Reader(table_examples, _WHOLE_FILES | _COLUMNS),
+    # LIBSVM marks its own labels, so a target is harmless.
+    "libsvm": Reader(libsvm_examples, _WHOLE_FILES | {"target", "sparse"}),
+    "npz": Reader(npz_examples, _WHOLE_FILES | {"tokens", "vocabulary"}),
+    "npy": Reader(npy_stream, _FILES | {"task", "tokens", "vocabulary"}),
+    "text": Reader(text_stream, _FILES | {"context", "tokens", "vocabulary", "dtype", "encoding"}),
+    "idx": Reader(built_in.idx_examples, _WHOLE_FILES),
+    "cifar10": Reader(built_in.cifar_examples, _WHOLE_FILES),
+}
+READERS = {
+    "digits": Reader(built_in.digits, _IN_MEMORY),
+    "parity": Reader(built_in.parity, _IN_MEMORY | {"bits"}),
+    "regimes": Reader(built_in.regimes, _IN_MEMORY | {"examples"}),
+    **dict.fromkeys(built_in.DOWNLOADS, Reader(built_in.idx_examples, _IN_MEMORY | {"path"})),
+}
 _BY_SUFFIX = {"parquet": "parquet", "pq": "parquet", "npz": "npz", "bin": "cifar10", "xlsx": "xlsx"}
 _UNREAD = re.compile(r"\.(xls|ods|npy|pkl|jsonl?|feather|tar|tgz|zst)(\.gz|\.bz2|\.xz|\.zip)?$")
-_FOR_ANY_DATA = {"name", "validation", "test", "split_seed", "pool", "drift", "task", "evaluated"}
-
-
-def data_files(path: Path, kind: str, notes: list[str]) -> list[Path]:
-    """A file; or a folder's files with the format's suffix, or else all but its documents."""
-    files = [
-        file
-        for file in list_files(path)
-        # Spark leaves _SUCCESS and _temporary beside its parts.
-        if file == path
-        or not (is_document(file) or "/_" in f"/{file.relative_to(path).as_posix()}")
-    ]
-    if not files:
-        raise ValueError("it has no files of data.")
-    suffixes = {"csv": {".csv", ".tsv"}, "parquet": {".parquet", ".pq"}}.get(kind, {f".{kind}"})
-    others = {file for file in files if suffixes.isdisjoint(map(str.lower, file.suffixes))}
-    if not 0 < len(others) < len(files):
-        return files
-    notes.append(
-        f"Left out {len(others):,} file(s) that are not {kind}, such as {min(others).name}."
-    )
-    return [file for file in files if file not in others]
 
 
 def _folder_format(folder: Path) -> str:
@@ -99,120 +74,36 @@ def format_of(path: Path) -> str:
         return _folder_format(path)
     if re.search(r"idx\d-\w+(\.gz)?$", path.name):
         return "idx"
-    if path.suffix.lower() == ".npy":
-        raise ValueError(
-            "this kind of file is not read alone. Give a folder with x.npy and y.npy; or, for "
-            "token ids, set data.format=text."
-        )
     if _UNREAD.search(path.name.lower()):
-        raise ValueError("this kind of file is not read. Save it as CSV, XLSX, Parquet or NPZ.")
-    named = _BY_SUFFIX.get(path.suffix.lower()[1:])
-    return named or ("libsvm" if is_libsvm(path) else "csv")
+        raise ValueError(
+            "this kind of file is not read. Save it as CSV, XLSX, Parquet or NPZ. For .npy files, "
+            "give a folder with x.npy and y.npy; or, for token ids, set data.format=text."
+        )
+    return _BY_SUFFIX.get(path.suffix.lower()[1:]) or ("libsvm" if is_libsvm(path) else "csv")
 
 
-def checked_format(config: DataConfig) -> str:
-    """The format of `data.path`, once it is known that every key applies to it."""
-    if config.path is None:
+def _reader(job: Job) -> Reader:
+    """That of `data.name` or `data.path`, once it is known that every key applies to it."""
+    config, advice = job.config, "Set"
+    if (kind := config.name) is not None:
+        if kind not in READERS:
+            raise BadInput(f"data.name: {unknown('data set', kind, READERS)}")
+    elif config.path is None:
         need = "text file or folder" if config.format == "text" else "file, and data.target"
         raise BadInput(f"data.path: give your {need}; or else a data.name.")
-    with blame(path := Path(config.path), ValueError, OSError):
-        if not path.exists():
-            raise BadInput(f"data.path: {path} does not exist.")
-        kind = config.format or ("text" if config.context else format_of(path))
-    takes = _ANY_FILES_KEYS | (KEYS | _OTHER_KEYS).get(kind, set())
-    takes |= {"text": set(), "npy": {"task"}}.get(kind, _IN_MEMORY_KEYS)
-    if unfit := sorted(config.model_dump(exclude_none=True).keys() - takes):
-        raise BadInput(
-            f"data.{unfit[0]} does not apply to {kind} data. If {path.name} is not {kind}, set "
-            f"data.format. If it is, set data.{unfit[0]}=null."
-        )
+    elif not job.path.exists():
+        raise BadInput(f"data.path: {job.path} does not exist.")
+    else:
+        kind = config.format or ("text" if config.context else format_of(job.path))
+        advice = f"If {job.path.name} is not {kind}, set data.format. If it is, set"
+        job.reading["format"] = kind
+    reader = (FORMATS | READERS)[kind]
+    if unfit := sorted(config.model_dump(exclude_none=True).keys() - _ANY_DATA - reader.keys):
+        key = f"data.{unfit[0]}"
+        raise BadInput(f"{key} does not apply to {kind} data. {advice} {key}=null.")
     if config.task == "sequence" and kind not in ("npz", "npy"):
         raise BadInput(f"data.task: {kind} data have no sequences. Save x and y as NPZ.")
-    return kind
-
-
-def read_file(config: DataConfig, kind: str, for_model: bool) -> Examples:
-    path, notes = Path(str(config.path)), list[str]()
-    with blame(path, ValueError, OSError):
-        if kind in ("idx", "cifar10"):
-            found = read_idx_folder(path) if kind == "idx" else cifar_examples(path)
-        else:
-            splits = files_by_split(path, data_files(path, kind, notes), config, notes)
-            files = {file: split for split, its in splits.items() for file in its}
-            if kind in KEYS:
-                found = table_examples(
-                    *read_tables(path, files, kind, config, notes), config, notes
-                )
-            elif kind == "npz":
-                found = npz_examples(files, config, for_model, notes)
-            else:
-                found = libsvm_examples(files, config, notes)
-    return dataclasses.replace(found, reading=found.reading | {"format": kind})
-
-
-def _read_named(config: DataConfig) -> Examples:
-    if config.name not in READERS:
-        raise BadInput(f"data.name: {unknown('data set', str(config.name), READERS)}")
-    reader = READERS[config.name]
-    given = config.model_dump(exclude_none=True, exclude=_FOR_ANY_DATA)
-    if unfit := sorted(given.keys() - inspect.signature(reader).parameters):
-        raise BadInput(
-            f"data.{unfit[0]} does not apply to {config.name}. Set data.{unfit[0]}=null."
-        )
-    with blame("data", ValueError, OSError):
-        return reader(**given)
-
-
-def pooled(x: np.ndarray, factor: int | None) -> np.ndarray:
-    """Images shrunk by averaging blocks of `factor` x `factor` pixels."""
-    if factor is None:
-        return x
-    if x.ndim != 4 or x.shape[1] % factor or x.shape[2] % factor:
-        raise BadInput(f"data.pool: {factor} does not divide images of shape {x.shape[1:]}.")
-    count, height, width, channels = x.shape
-    return x.reshape(count, height // factor, factor, width // factor, factor, channels).mean(
-        (2, 4)
-    )
-
-
-def _prepared(
-    examples: Examples, rows: dict[str, np.ndarray], config: DataConfig, inherited: Meaning
-) -> Dataset:
-    x, y, classes, notes = examples.x, examples.y, examples.classes, list(examples.notes)
-    recipe, target, scale = None, None, config.scale is not False
-    if isinstance(x, pd.DataFrame):
-        recipe = fit_recipe(x.iloc[rows["train"]], scale)
-        if covers(inherited.get("columns", []), recipe):
-            recipe = inherited["columns"]
-            x = x[[step["name"] for step in recipe]]
-        with blame(config.path):
-            x, filled = encode(x, recipe)
-        texts = sum("categories" in step for step in recipe)
-        notes.append(
-            f"{len(x):,} rows. {len(recipe) - texts} number column(s){', standardised,' * scale} "
-            f"and {texts} of categories, one-hot, make {x.shape[1]} inputs."
-        )
-        notes += filled
-    x = pooled(x, config.pool)
-    task = "regression" if classes is None else "classification"
-    task = "sequence" if examples.facts.get("labels") == "tokens" else task
-    if config.task == "autoencoding":
-        y, classes = x.reshape(len(x), -1), None
-    elif config.task not in (None, task):
-        raise BadInput(f"data.task: these data are not for {config.task}. Remove the key.")
-    elif task == "regression" and config.name is None:
-        y, target = scaled_target(y, rows["train"], scale, inherited.get("target"), notes)
-    preprocessing = {
-        "notes": notes,
-        "reading": examples.reading,
-        "columns": recipe,
-        "shape": x.shape[1:],
-        "classes": classes,
-        "target": target,
-        "outputs": y[0].size,
-        **examples.facts,
-    }
-    return Dataset(x, y, classes, rows, preprocessing)
+    return reader
 
 
 def _located(config: DataConfig) -> DataConfig:
@@ -222,33 +113,6 @@ def _located(config: DataConfig) -> DataConfig:
         path = Path(config.path).expanduser().absolute()
         is_a_name = config.is_own_source and not path.exists()  # which only the source can read
     return config if is_a_name else config.model_copy(update={"path": str(path)})
-
-
-def _renumbered(examples: Examples, classes: list[Any]) -> Examples:
-    """With these classes, if its own are among them."""
-    numbers = {label: number for number, label in enumerate(classes)}
-    if not examples.classes or not numbers.keys() >= set(examples.classes):
-        return examples
-    y = np.array([numbers[label] for label in examples.classes], np.int32)[examples.y]
-    return dataclasses.replace(examples, y=y, classes=classes)
-
-
-def _split(
-    examples: Examples, config: DataConfig, inherited: Meaning
-) -> tuple[Dataset | Stream, DataConfig]:
-    if not len(examples.rows_of("validation")):
-        config = config.with_defaults(validation=examples.validation_share)
-    if not len(examples.rows_of("test")):
-        config = config.with_defaults(test=0.2)
-    rows = split_rows(examples, config.validation, config.test, config.split_seed)
-    examples = _renumbered(examples, inherited.get("classes", []))
-    if not scipy.sparse.issparse(examples.x):
-        return _prepared(examples, rows, config, inherited), config
-    if config.task == "autoencoding":
-        raise BadInput("data.task: autoencoding needs dense data. Set data.sparse=false.")
-    with blame(config.path):
-        stream = sparse_stream(examples, rows, config, inherited)
-    return stream, evaluable(config.with_defaults(sparse=True), stream.read(np.arange(1)))
 
 
 def load_data(
@@ -263,18 +127,12 @@ def load_data(
 
     Columns, classes and characters are numbered and scaled as `inherited` says, where they can be.
     """
-    config, inherited = _located(config), inherited or Meaning()
+    job = Job(_located(config), inherited, for_model)
     if config.is_own_source:
-        return own_stream(config, catalogue or Catalogue(), has_own_error)
-    if config.name is not None:
-        return _split(_read_named(config), config, inherited)
-    kind = checked_format(config)
-    with blame(path := Path(str(config.path)), ValueError, OSError):
-        if kind == "text":
-            return text_stream(path, config, inherited)
-        if kind == "npy":
-            return npy_stream(path, config)
-    return _split(read_file(config, kind, for_model), config, inherited)
+        return own_stream(job, catalogue or Catalogue(), has_own_error), job.config
+    with blame(job.config.path or "data", ValueError, OSError):
+        found = _reader(job).read(job)
+        return prepared(found, job) if isinstance(found, Examples) else found, job.config
 
 
 def open_data(**keys: Any) -> Any:

@@ -4,7 +4,10 @@ import json
 from collections.abc import Mapping
 from typing import Any, TypedDict
 
-from deepgames.lab.data.encoding import Recipe, Scaling
+Known = dict[str, Any]  # how the data were prepared: the run folder's preprocessing.json
+Recipe = list[dict[str, Any]]  # each column's "name", and its "categories" or how it is scaled
+Scaling = dict[str, list[float]]  # each column's "mean" and "scale"
+Label = str | int | float | bool
 
 
 class Meaning(TypedDict, total=False):
@@ -13,7 +16,7 @@ class Meaning(TypedDict, total=False):
     tokens: str  # bytes, characters or ids
     characters: list[str]
     columns: Recipe
-    classes: list[Any]
+    classes: list[Label]
     target: Scaling
 
 

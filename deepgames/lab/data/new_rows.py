@@ -7,7 +7,6 @@ from typing import Any
 import jax
 import numpy as np
 import pandas as pd
-import scipy.sparse
 from jaxtyping import PyTree
 from numpy.typing import ArrayLike
 from scipy.sparse import csr_matrix
@@ -16,14 +15,15 @@ from deepgames.lab.config.bad_input import BadInput, blame
 from deepgames.lab.config.schema import DataConfig
 from deepgames.lab.data import cells
 from deepgames.lab.data.arrays import read_npz
-from deepgames.lab.data.dataset import Known
-from deepgames.lab.data.encoding import encode
-from deepgames.lab.data.files import map_npy
-from deepgames.lab.data.images import read_cifar_batch, read_idx
-from deepgames.lab.data.libsvm import dense_table, new_sparse_rows, read_libsvm
-from deepgames.lab.data.load import KEYS, data_files, format_of, pooled
-from deepgames.lab.data.tables import read_tables, tidy
-from deepgames.lab.data.tasks import require_in_vocabulary
+from deepgames.lab.data.built_in import read_cifar_batch, read_idx
+from deepgames.lab.data.dataset import Job
+from deepgames.lab.data.files import data_files, map_npy
+from deepgames.lab.data.libsvm import dense_table, read_libsvm
+from deepgames.lab.data.load import format_of
+from deepgames.lab.data.meaning import Known
+from deepgames.lab.data.preparing import encode, encode_sparse, pooled
+from deepgames.lab.data.tables import read_tables, tidy_frame
+from deepgames.lab.data.tasks import scan
 from deepgames.units.checks import unknown
 from deepgames.units.trees import Inputs
 
@@ -52,56 +52,55 @@ def _like(name: str, given: ArrayLike, form: Mapping[str, Any]) -> np.ndarray:
     return values.astype(dtype)
 
 
-def _as_trained(rows: Any, known: Mapping[str, Any]) -> Inputs:
+def _as_trained(rows: PyTree, known: Known) -> Inputs:
+    """For a run whose inputs were used as they are."""
     forms = _named_leaves(known["inputs"], _is_form)
-    if isinstance(rows, str | Path):
-        is_npy = Path(rows).suffix.lower() == ".npy"
-        given = {"x": map_npy(Path(rows))} if is_npy else read_npz(Path(rows))
-    elif _is_form(known["inputs"]) and not isinstance(rows, Mapping):
+    if _is_form(known["inputs"]) and not isinstance(rows, Mapping):
         given = {"x": rows}
     else:
-        given = _named_leaves(
-            tuple(rows) if type(rows) is list else rows, lambda n: type(n) is list
-        )
+        rows = tuple(rows) if type(rows) is list else rows
+        given = _named_leaves(rows, lambda node: type(node) is list)
     if absent := [name for name in forms if name not in given]:
         raise ValueError(f"it needs an array named {absent[0]}, but has {list(given)}.")
     arrays = [_like(name, given[name], form) for name, form in forms.items()]
     if len(sizes := {len(own) for own in arrays}) > 1:
         raise ValueError(f"its arrays must be equally long, but have {sorted(sizes)} examples.")
     if known.get("vocabulary"):
-        require_in_vocabulary(arrays[0].reshape(len(arrays[0]), -1), known["vocabulary"], "x")
+        scan(arrays[0], "x: example", known["vocabulary"])
     return jax.tree.unflatten(jax.tree.structure(known["inputs"], _is_form), arrays)
 
 
-def _read(
-    path: Path, known: Known, config: DataConfig, notes: list[str]
-) -> np.ndarray | pd.DataFrame | csr_matrix:
-    if config.format == "npy" or (config.format is None and path.suffix.lower() == ".npy"):
-        return map_npy(path)
-    kind = config.format or format_of(path)
-    if kind in ("text", "npy"):
-        raise ValueError("give one file of rows: a table, or an NPZ or .npy file.")
-    if kind == "libsvm" and known["reading"].get("sparse"):
-        return new_sparse_rows(read_libsvm(path)[0], known["columns"])
-    if kind in KEYS:
-        files = dict.fromkeys(data_files(path, kind, notes), "train")
-        return read_tables(path, files, kind, config, notes, known)[0]
-    if kind == "libsvm":
-        table, features = dense_table(read_libsvm(path)[0]), known["columns"] or ()
-        names = [step["name"] for step in features]
-        if new := sorted(set(table.columns[table.any()]) - set(names)):
-            raise ValueError(f"it has feature {new[0]}, which the training data did not.")
-        return table.reindex(columns=names, fill_value=0.0)
-    if kind == "npz":
-        if "x" not in (found := read_npz(path)):
-            raise ValueError(f"it needs an array named x, but has {list(found)}.")
-        return found["x"]
-    return read_idx(path) if kind == "idx" else read_cifar_batch(path)[0]
+def _read(known: Known, names: list[str], job: Job) -> PyTree:
+    """A file's array, named arrays or table; or the finished inputs of a run on sparse data."""
+    path, takes_named = job.path, bool(known.get("inputs"))
+    usual = "npy" if path.suffix.lower() == ".npy" else "npz" if takes_named else None
+    kind = job.config.format or usual
+    match job.reading.setdefault("format", kind or format_of(path)):
+        case "npy" if not path.is_dir():
+            return map_npy(path)
+        case "npz":
+            if "x" not in (found := read_npz([path])[0]) and not takes_named:
+                raise ValueError(f"it needs an array named x, but has {list(found)}.")
+            return found if takes_named else found["x"]
+        case "csv" | "xlsx" | "parquet" as kind:
+            files = dict.fromkeys(data_files(path, kind, job.notes), "train")
+            return read_tables(files, names, job, known)[0]
+        case "libsvm":
+            matrix = read_libsvm(path)[0]
+            if new := set(map(str, np.unique(matrix.indices[matrix.data != 0]))) - set(names):
+                raise ValueError(f"it has feature {min(new)}, which the training data did not.")
+            if known["reading"].get("sparse"):
+                return encode_sparse(matrix, known["columns"])
+            return dense_table(matrix).reindex(columns=names, fill_value=0.0)
+        case "idx":
+            return read_idx(path)
+        case "cifar10":
+            return read_cifar_batch(path)[0]
+    raise ValueError("give one file of rows: a table, or an NPZ or .npy file.")
 
 
-def _by_name(table: pd.DataFrame, known: Known) -> pd.DataFrame:
+def _by_name(table: pd.DataFrame, known: Known, names: list[str]) -> pd.DataFrame:
     """Columns go by name. With no header they go by place, with or without the target's."""
-    names = [step["name"] for step in known["columns"]]
     if list(table.columns) == [str(place) for place in range(table.shape[1])]:
         layouts = {len(each): each for each in (known["reading"].get("columns", names), names)}
         may_trail = known["reading"].get("trailing_separator") or table.shape[1] not in layouts
@@ -115,25 +114,20 @@ def _by_name(table: pd.DataFrame, known: Known) -> pd.DataFrame:
     return table[names]
 
 
-def _from_table(
-    table: pd.DataFrame, known: Known, config: DataConfig, notes: list[str]
-) -> np.ndarray:
+def _from_table(table: pd.DataFrame, known: Known, names: list[str], job: Job) -> np.ndarray:
     recipe, literal = known["columns"] or [], known["reading"].get("literal", ())
-    table = tidy(table, [step["name"] for step in recipe], notes)
-    table = _by_name(table, known) if recipe else table
+    table = _by_name(table, known, names) if recipe else table
     texts = {step["name"] for step in recipe if "categories" in step}
-    decimal = config.decimal or cells.find_decimal(table, texts)
+    decimal = cells.find_decimal(table, texts, job)
     columns = {
-        name: cells.as_text(column, config, literal)
+        name: cells.as_text(column, job.config, literal)
         if name in texts
-        else cells.as_numbers(column, config, decimal, must=True)
+        else cells.as_numbers(column, job.config, decimal, must=True)
         for name, column in table.items()
     }
-    if not recipe:
-        return pd.DataFrame(columns).to_numpy()
-    x, filled = encode(pd.DataFrame(columns), recipe)
-    notes += filled
-    return x
+    return (
+        encode(pd.DataFrame(columns), recipe, job) if recipe else pd.DataFrame(columns).to_numpy()
+    )
 
 
 def _from_array(x: np.ndarray, known: Known, pool: int | None) -> np.ndarray:
@@ -151,25 +145,25 @@ def _from_array(x: np.ndarray, known: Known, pool: int | None) -> np.ndarray:
 
 
 def prepare_rows(
-    rows: Any, known: Known, trained_on: DataConfig, reading: dict[str, Any]
-) -> tuple[Any, list[str]]:
+    rows: PyTree, known: Known, trained_on: DataConfig, reading: dict[str, Any]
+) -> tuple[Inputs, list[str]]:
     """The inputs, which are a sparse matrix if the file's rows are; and notes on them."""
-    notes: list[str] = []
-    is_file = isinstance(rows, str | Path)
-    with blame(rows if is_file else "rows", ValueError, OSError):
-        inherited = trained_on.model_dump(include={"missing", "decimal", "encoding"})
+    path = str(rows) if isinstance(rows, str | Path) else None
+    with blame(path or "rows", ValueError, OSError):
         if unfit := sorted(reading.keys() - READING_KEYS):
             raise BadInput(f"data.{unfit[0]}: {unknown('key', unfit[0], READING_KEYS)}")
-        config = DataConfig.model_validate(inherited | reading)
+        keys = trained_on.model_dump(include={"missing", "decimal", "encoding"}) | reading
+        job = Job(DataConfig.model_validate(keys | {"path": path}))
+        names = [step["name"] for step in known["columns"] or ()]
+        rows = rows if path is None else _read(known, names, job)
         if known.get("inputs"):
-            return _as_trained(rows, known), notes
-        rows = _read(Path(rows), known, config, notes) if is_file else rows
-        if is_file and scipy.sparse.issparse(rows):
-            return rows, notes
+            return _as_trained(rows, known), job.notes
+        if path and isinstance(rows, csr_matrix):
+            return rows, job.notes
         if not len(rows):
             raise ValueError("there are no rows.")
-        is_frame = isinstance(rows, pd.DataFrame)
-        if known["columns"] or is_frame:
-            rows = _from_table(rows if is_frame else pd.DataFrame(rows), known, config, notes)
-        x = rows if known["columns"] else _from_array(np.asarray(rows), known, trained_on.pool)
-    return x, notes
+        if names or isinstance(rows, pd.DataFrame):
+            is_tidy = path and isinstance(rows, pd.DataFrame)
+            rows = rows if is_tidy else tidy_frame(pd.DataFrame(rows), names, job)
+            rows = _from_table(rows, known, names, job)
+        return rows if names else _from_array(np.asarray(rows), known, trained_on.pool), job.notes

@@ -15,17 +15,11 @@ from deepgames.lab.config.flat_keys import changed_rule, flatten
 from deepgames.lab.config.loading import ConfigLike, load_config
 from deepgames.lab.config.schema import Config
 from deepgames.lab.store.checkpoints import Checkpoint
-from deepgames.lab.store.folder import MANIFEST, plain, read_summary
+from deepgames.lab.store.folder import FORMAT, MANIFEST, plain, read_summary
 
 KEPT_DATA = ("data.npz", "data.parquet")  # data given from Python, which a folder keeps
 # The rest of preprocessing.json is about the file, which may be saved anew in another form.
 _APPLIED = ("columns", "classes", "target", "shape", "outputs")
-# How a run misread its data, if its preprocessing.json lacks this fact of how they are read now.
-_MISREADINGS = {
-    "shard_headers": "the headers of its llm.c shards were taken for tokens",
-    "linked_folders": "the text in linked subfolders was left out",
-    "trailing_separator": "the separator at the end of each line was taken for a column",
-}
 
 
 def with_kept_data(
@@ -94,17 +88,17 @@ def require_same_data(experiment: Experiment, folder: Path, summary: dict[str, A
     """Standardising hides a change of units from the data's hash, so compare how that went too."""
     source, difference = experiment.source, None
     if (folder / "preprocessing.json").exists():
-        old, new = read_preprocessing(folder), source.preprocessing
-        difference = _first_difference(old, new)
-        for fact, reason in _MISREADINGS.items():
-            is_new = new["reading"].get(fact) and fact not in old["reading"]
-            if is_new and source.fingerprint != summary.get("data_sha256"):
-                raise BadInput(f"{folder} was trained on misread data: {reason}. Start a new run.")
+        difference = _first_difference(read_preprocessing(folder), source.preprocessing)
     if difference or source.fingerprint != summary.get("data_sha256"):
+        misread = (
+            " If they are as they were, the release that began the run misread them, as "
+            "CHANGELOG.md explains. Then start a new run."
+        )
         raise BadInput(
             f"The data have changed since {folder} was trained"
             f"{f': {difference} (see its preprocessing.json)' if difference else ''}. Restore "
             f"them, or point data.path at the original copy."
+            f"{misread if summary['format'] < FORMAT else ''}"
         )
 
 
