@@ -254,7 +254,8 @@ def list_names(plugins: Plugins = None) -> None:
     display.say("Presets")
     for name, path in presets().items():
         display.say(f"  {name:<18}{path.read_text('utf-8').splitlines()[0].lstrip('# ')}")
-    groups = {"data set": READERS, **BUILT_INS, "plugin function": user_functions}
+    groups: dict[str, Collection[str]] = {"data set": READERS, **BUILT_INS}
+    groups["plugin function"] = user_functions
     for kind, names in groups.items():
         if names:
             lines = textwrap.wrap(", ".join(names), 78, break_on_hyphens=False)

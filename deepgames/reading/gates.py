@@ -6,8 +6,8 @@ any number is known, finds the values that always pass, and those cost nothing i
 """
 
 import enum
-from collections.abc import Collection, Iterator, Mapping
-from typing import Any, NamedTuple
+from collections.abc import Collection, Iterator
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -15,7 +15,7 @@ from jax import Array
 
 from deepgames._xla.jaxprs import bind
 from deepgames.reading import operations as ops
-from deepgames.reading.graph import CARRY, CROSSINGS, Graph, Node, Value
+from deepgames.reading.graph import CARRY, CROSSINGS, Arrays, Graph, Node, Value
 from deepgames.reading.origins import CHOICES, Origins, Provenance, is_own_gate, spreads
 
 
@@ -45,6 +45,7 @@ class Step(NamedTuple):
 
 # A value with no path to the loss has an empty list of steps.
 Fate = Open | list[Step]
+Flags = dict[tuple[Value, Paths], Array]  # for each component of a value, whether it passes
 
 NO_GATE = Open("no gate follows it")
 _SMOOTH = Open("only smooth functions follow it, and those never shut")
@@ -220,9 +221,7 @@ class Gates:
         """Whether no gate can be hidden beyond those that were read."""
         return all(fate.is_known for fate in self._onward(value, paths) if isinstance(fate, Open))
 
-    def passing(
-        self, value: Value, paths: Paths, arrays: Mapping[Value, Any], known: dict[Any, Array]
-    ) -> Array:
+    def passing(self, value: Value, paths: Paths, arrays: Arrays, known: Flags) -> Array:
         """A flag for each component of a value. `known` keeps flags from one call to the next."""
         fate = self.fate(value, paths)
         if isinstance(fate, Open) or not fate:
@@ -232,7 +231,7 @@ class Gates:
             known[value, paths] = jnp.broadcast_to(sum(flags[1:], flags[0]), value.shape)
         return known[value, paths]
 
-    def _back(self, step: Step, arrays: Mapping[Value, Any], known: dict[Any, Array]) -> Array:
+    def _back(self, step: Step, arrays: Arrays, known: Flags) -> Array:
         node, place, operand = step.node, step.place, step.node.inputs[step.place]
         after = [self.passing(value, step.paths, arrays, known) for value in node.outputs]
         if node.name in ops.PRODUCTS and not step.is_gate:

@@ -10,6 +10,8 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 from jax.extend import core
+from jax.typing import DTypeLike
+from jaxtyping import PyTree
 
 from deepgames._xla.jaxprs import Equation, Program, bind, called, evaluate
 
@@ -22,7 +24,7 @@ CUSTOM = frozenset(["custom_jvp_call", "custom_vjp_call"])
 @dataclasses.dataclass(eq=False, repr=False)
 class Value:
     shape: tuple[int, ...]
-    dtype: Any
+    dtype: DTypeLike
     maker: "Node | None" = None
     readers: list[tuple["Node", int]] = dataclasses.field(default_factory=list)
 
@@ -71,7 +73,7 @@ def scan_parts(node: Node) -> tuple[int, int]:
     return kept - carried, carried
 
 
-def _like(aval: Any) -> Value:
+def _like(aval: jax.core.AbstractValue) -> Value:
     return Value(tuple(getattr(aval, "shape", ())), getattr(aval, "dtype", bool))
 
 
@@ -79,12 +81,12 @@ class Graph:
     """`top` is the program to run. `order` has every step that reads a value, first to last."""
 
     def __init__(self, program: core.ClosedJaxpr) -> None:
-        self.constants: dict[Value, Any] = {}
+        self.constants: Arrays = {}
         self.order: list[Node] = []
         inputs, nodes = list(map(_like, program.in_avals)), list[Node]()
         self.top = Body(inputs, self._inline(program, inputs, nodes, ()), nodes)
 
-    def _value(self, given: Any, aval: Any) -> Value:
+    def _value(self, given: Any, aval: jax.core.AbstractValue) -> Value:
         if isinstance(given, Value):
             return given
         self.constants[value := _like(aval)] = given
@@ -200,7 +202,7 @@ class Runner:
 
         def body() -> tuple[list[Any], Notes]:
             assert node.body is not None
-            local: dict[Value, Any] = {}
+            local: Arrays = {}
             after = self._run(node.body.nodes, ChainMap(local, arrays), notes, turns)
             made[:] = [value for value in local if value in self.watched or value in node.outputs]
             return [local[value] for value in made], after._replace(probes={})
@@ -215,7 +217,7 @@ class Runner:
         given = [arrays[value] for value in node.inputs]
         assert body is not None
 
-        def turn(carry: Any, sliced: Any) -> Any:
+        def turn(carry: PyTree, sliced: PyTree) -> PyTree:
             (state, sums), (xs, probes, number) = carry, sliced
             inputs = dict(zip(body.inputs, [*given[:shared], *state, *xs], strict=True))
             local, now = ChainMap(inputs, arrays), {**turns, node: number}

@@ -6,7 +6,7 @@ results are affine in the weights of any one layer that a path meets only once.
 
 import functools
 from collections.abc import Mapping, Sequence
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -28,11 +28,11 @@ Point = tuple[Params, Inputs]
 
 
 class Pair(NamedTuple):
-    then: Any
-    now: Any
+    then: Array
+    now: Array
 
 
-def _along_tangent(node: Node, inputs: list[Pair], results: list[Any]) -> list[Any]:
+def _along_tangent(node: Node, inputs: list[Pair], results: list[Array]) -> list[Array]:
     places = [at for at, value in enumerate(node.inputs) if value.is_float]
     floats = [at for at, value in enumerate(node.outputs) if value.is_float]
 
@@ -64,12 +64,12 @@ class Held(Runner):
         uses = [use.node for layer in trace.layers.values() for use in layer.uses]
         self._exact = {node for node in uses if node.name in ops.PRODUCTS | {"mul", "gather"}}
 
-    def constant(self, known: Any) -> Pair:
+    def constant(self, known: Array) -> Pair:
         return Pair(known, known)
 
     def apply(
-        self, node: Node, inputs: list[Any], notes: Notes, turns: Mapping[Node, Array]
-    ) -> Sequence[Any]:
+        self, node: Node, inputs: list[Pair], notes: Notes, turns: Mapping[Node, Array]
+    ) -> Sequence[Pair]:
         then = now = bind(node.eqn, [pair.then for pair in inputs])
         if any(pair.then is not pair.now for pair in inputs):
             if node in self._exact or not any(value.is_float for value in node.inputs):
@@ -160,8 +160,8 @@ class HeldLayer(Held):
         return scan in self.uses[key.split()[1]].node.scans
 
     def apply(
-        self, node: Node, inputs: list[Any], notes: Notes, turns: Mapping[Node, Array]
-    ) -> Sequence[Any]:
+        self, node: Node, inputs: list[Pair], notes: Notes, turns: Mapping[Node, Array]
+    ) -> Sequence[Pair]:
         results = list(super().apply(node, inputs, notes, turns))
         for key, use in self.uses.items():
             if use.node is node and notes.probes:

@@ -9,7 +9,7 @@ from jax import Array
 from jaxtyping import PyTree
 
 from deepgames.reading.dividing import divide
-from deepgames.reading.observing import observe
+from deepgames.reading.observing import Findings, observe
 from deepgames.reading.trace import Trace, arrays_in, is_array
 from deepgames.units.alarm import SIGNALS, Seen
 from deepgames.units.assignment import signals_asked_for
@@ -124,7 +124,7 @@ class Reading(Found):
         trace, compiled = self._traced(params, args)
         if wanted not in compiled:
 
-            def run(params: Params, arrays: list[Array]) -> Any:
+            def run(params: Params, arrays: list[Array]) -> Findings:
                 return observe(trace, self.division, lambda *both: both, params, arrays, wanted)
 
             compiled[wanted] = jax.jit(run)

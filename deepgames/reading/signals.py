@@ -138,7 +138,7 @@ class Signals:
         )
         return found if is_regular else None
 
-    def group_numbers(self, turns: Mapping[Node, Any]) -> Any:
+    def group_numbers(self, turns: Mapping[Node, Array]) -> Any:
         first = first_unit(self.use.result, self.layer.unit_strides, turns)
         return self.groups + first // len(self.columns)
 

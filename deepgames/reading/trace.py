@@ -1,7 +1,6 @@
 """All that is known of a function of weights once it has been traced, before it is run."""
 
 from collections.abc import Callable
-from typing import Any
 
 import jax
 import numpy as np
@@ -20,15 +19,15 @@ from deepgames.units.trees import Params
 Forward = Callable[[Params, PyTree], tuple[PyTree, PyTree]]
 
 
-def is_array(leaf: Any) -> bool:
+def is_array(leaf: object) -> bool:
     return isinstance(leaf, Array | np.ndarray | np.generic | jax.ShapeDtypeStruct)
 
 
-def arrays_in(tree: PyTree) -> list[Any]:
+def arrays_in(tree: PyTree) -> list[Array]:
     return list(filter(is_array, jax.tree.leaves(tree)))
 
 
-def _with_arrays(tree: PyTree, arrays: list[Any]) -> PyTree:
+def _with_arrays(tree: PyTree, arrays: list[Array]) -> PyTree:
     supply = iter(arrays)
     return jax.tree.map(lambda leaf: next(supply) if is_array(leaf) else leaf, tree)
 
@@ -51,7 +50,7 @@ class Trace:
         if {leaf.shape[0] for leaf in arrays_in(data) if leaf.shape} == {0}:
             raise ValueError("The batch is empty: its arrays have no examples.")
 
-        def of_arrays(params: Params, arrays: list[Any]) -> tuple[PyTree, PyTree]:
+        def of_arrays(params: Params, arrays: list[Array]) -> tuple[PyTree, PyTree]:
             return forward(params, _with_arrays(data, arrays))
 
         program, self.shapes = jax.make_jaxpr(of_arrays, return_shape=True)(params, arrays_in(data))
@@ -63,7 +62,7 @@ class Trace:
         self.uses = uses = Uses(graph, leaves, self.origins, self.gates)
         self.layers, self.unread = find_layers(leaves, self.paths, uses, self.origins, self.gates)
 
-    def results(self, outputs: list[Any]) -> tuple[PyTree, PyTree]:
+    def results(self, outputs: list[Array]) -> tuple[PyTree, PyTree]:
         return jax.tree.unflatten(jax.tree.structure(self.shapes), outputs)
 
     def in_order_of_use(self) -> list[str]:

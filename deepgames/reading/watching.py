@@ -7,11 +7,12 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 from jax import Array
+from jaxtyping import PyTree
 
 from deepgames._xla.jaxprs import Rule, bind
 from deepgames._xla.products import times
 from deepgames.reading.counting import count_components, count_passing
-from deepgames.reading.gates import Fate, Open, Paths
+from deepgames.reading.gates import Fate, Flags, Open, Paths
 from deepgames.reading.graph import Arrays, Node, Notes, Runner, Value
 from deepgames.reading.layers import ReadLayer
 from deepgames.reading.signals import SAMPLE_ROWS, Routed, Signals, by_group, signals_of
@@ -30,7 +31,7 @@ def _tapped(signals: Signals, value: Array, probe: Array, groups: Array) -> Arra
     return value
 
 
-def _tap_backward(signals: Signals, kept: tuple[Array, Array], slope: Array) -> Any:
+def _tap_backward(signals: Signals, kept: tuple[Array, Array], slope: Array) -> PyTree[Array]:
     probe, groups = kept
     moments = _second_moments(signals.by_component(slope)).astype(probe.dtype)
     return slope, jnp.zeros_like(probe).at[groups].add(moments), None
@@ -117,8 +118,8 @@ class Watcher(Runner):
         return Notes(sums, {}, probes)
 
     def apply(
-        self, node: Node, inputs: list[Any], notes: Notes, turns: Mapping[Node, Array]
-    ) -> Sequence[Any]:
+        self, node: Node, inputs: list[Array], notes: Notes, turns: Mapping[Node, Array]
+    ) -> Sequence[Array]:
         results = list(self._run_one(node.eqn, inputs))
         for key, signals in self._taps.get(node, ()):
             if "deltas" in self.needs:
@@ -141,58 +142,47 @@ class Watcher(Runner):
     def finish(
         self, scans: tuple[Node, ...], arrays: Arrays, notes: Notes, turns: Mapping[Node, Array]
     ) -> Notes:
-        sums, kept, known = dict(notes.sums), dict(notes.kept), dict[Any, Array]()
+        notes, known = Notes(dict(notes.sums), dict(notes.kept), notes.probes), Flags()
         for leaf, layer in self.trace.layers.items():
             for use in layer.uses:
                 if use.node.scans == scans:
-                    self._count(layer, use, sums, arrays, known, turns)
+                    self._count(layer, use, notes.sums, arrays, known, turns)
             for number, signals in enumerate(self._signals[leaf]):
-                if signals.use.node.scans != scans:
-                    continue
-                if isinstance(signals, Routed):
-                    self._note_routed(
-                        signals, f"{leaf}.{number}", Notes(sums, kept, {}), arrays, turns
-                    )
-                    continue
-                operand = jax.lax.stop_gradient(
-                    arrays[signals.use.node.inputs[1 - signals.use.place]]
-                )
-                weights = jnp.broadcast_to(
-                    self._weights(signals.use.output), signals.use.output.shape
-                )
-                weights, groups = (
-                    signals.by_component(weights)[..., :1],
-                    signals.group_numbers(turns),
-                )
-                if "input_sample" in self.needs:
-                    chosen = signals.sampled_components(SAMPLE_ROWS // len(self._signals[leaf]))
-                    sample = signals.inputs(operand, chosen)
-                    sample = sample if self.real is None else sample * weights[:, chosen]
-                    kept[f"input_sample {leaf}.{number}"] = sample
-                if set(self.needs) == {"input_sample"}:
-                    continue
-                inputs = signals.inputs(operand) * weights
-                sums[f"rows {leaf}"] = sums[f"rows {leaf}"].at[groups].add(weights.sum(axis=(1, 2)))
-                if (key := f"input_moments {leaf}") in sums:
-                    sums[key] = sums[key].at[groups].add(_second_moments(inputs))
-                if "inputs" in self.needs:
-                    kept[f"inputs {leaf}.{number}"] = inputs
-        return Notes(sums, kept, notes.probes)
+                if signals.use.node.scans == scans:
+                    self._note(signals, f"{leaf}.{number}", notes, arrays, turns)
+        return notes
 
-    def _note_routed(
-        self, signals: Routed, key: str, notes: Notes, arrays: Arrays, turns: Mapping[Node, Array]
+    def _note(
+        self, signals: Signals, key: str, notes: Notes, arrays: Arrays, turns: Mapping[Node, Array]
     ) -> None:
+        """Add what one use of a layer shows of its inputs to the `notes`."""
         leaf, use, groups = signals.layer.leaf, signals.use, signals.group_numbers(turns)
         operand = jax.lax.stop_gradient(arrays[use.node.inputs[1 - use.place]])
-        routes, counts = signals.routes(arrays, self._weights(use.output))
-        if "input_sample" in self.needs:
-            most = SAMPLE_ROWS // len(self._signals[leaf])
-            notes.kept[f"input_sample {key}"] = signals.routed_inputs(operand, routes, most)
-        if "input_moments" in self.needs:
-            moments = _second_moments(signals.routed_inputs(operand, routes))
+        weights, most = self._weights(use.output), SAMPLE_ROWS // len(self._signals[leaf])
+        if isinstance(signals, Routed):
+            routes, counts = signals.routes(arrays, weights)
+            if "input_sample" in self.needs:
+                notes.kept[f"input_sample {key}"] = signals.routed_inputs(operand, routes, most)
+            if "input_moments" not in self.needs:
+                return
+            inputs = signals.routed_inputs(operand, routes)
             rows = routes.sum(axis=1) if use.is_picked_in_turn(self.trace.origins) else counts.sum()
-            for name, more in [(f"input_moments {leaf}", moments), (f"rows {leaf}", rows)]:
-                notes.sums[name] = notes.sums[name].at[groups].add(more.astype(moments.dtype))
+        else:
+            weights = signals.by_component(jnp.broadcast_to(weights, use.output.shape))[..., :1]
+            if "input_sample" in self.needs:
+                sample = signals.inputs(operand, chosen := signals.sampled_components(most))
+                sample = sample if self.real is None else sample * weights[:, chosen]
+                notes.kept[f"input_sample {key}"] = sample
+            if set(self.needs) == {"input_sample"}:
+                return
+            inputs, rows = signals.inputs(operand) * weights, weights.sum(axis=(1, 2))
+            if "inputs" in self.needs:
+                notes.kept[f"inputs {key}"] = inputs
+        added = {f"rows {leaf}": rows}
+        if "input_moments" in self.needs:
+            added[f"input_moments {leaf}"] = _second_moments(inputs)
+        for name, more in added.items():
+            notes.sums[name] = notes.sums[name].at[groups].add(more.astype(notes.sums[name].dtype))
 
     def _count(
         self,
@@ -200,7 +190,7 @@ class Watcher(Runner):
         use: Use,
         sums: dict[str, Array],
         arrays: Arrays,
-        known: dict[Any, Array],
+        known: Flags,
         turns: Mapping[Node, Array],
     ) -> None:
         value, view = self._counted_at(use), use.result

@@ -1,7 +1,7 @@
 """Exact PS-Grad regret against a user's own finite set of maps (Balduzzi 2015, equation 1)."""
 
 from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -9,11 +9,11 @@ import optax
 from jax import Array
 
 from deepgames._xla.products import inner
-from deepgames.units.alarm import Awake, Seen
-from deepgames.units.layout import Layout, roster
-from deepgames.units.ledger import accounts, counted_awake, per_waking_round
+from deepgames.units.alarm import Awake
+from deepgames.units.layout import Layout, Roster
+from deepgames.units.ledger import Matrices, accounts, beside_the_ledger, per_waking_round
 from deepgames.units.sums import Sum
-from deepgames.units.trees import Params, Tracked, Updates, find_states
+from deepgames.units.trees import Tracked, find_states
 
 
 class MapsState(NamedTuple):
@@ -39,33 +39,22 @@ def track_maps(
     if not maps or not all(map(callable, maps)):
         raise ValueError(f"maps must be a list of one or more functions, but got {maps!r}.")
 
-    def init(params: Params) -> MapsState:
-        weights = roster(params, layout=layout).split(params)
+    def start(layers: Roster) -> MapsState:
         return MapsState(
-            {n: Sum.zeros((len(maps), w.shape[1]), w.dtype) for n, w in weights.items()}
+            {n: Sum.zeros((len(maps), layer.units), layer.dtype) for n, layer in layers.items()}
         )
 
-    def update(
-        updates: Updates,
-        state: MapsState,
-        params: Params | None = None,
-        *,
-        awake: Awake | None = None,
-        seen: Seen | None = None,
-        **_: Any,
-    ) -> tuple[Updates, MapsState]:
-        counted = counted_awake(updates, params, awake, seen, layout)
-        found = roster(updates, layout=layout)
-        grads, advantages = found.split(updates), {}
-        for name, w in found.split(params).items():
+    def enter(state: MapsState, grads: Matrices, weights: Matrices, counted: Awake) -> MapsState:
+        advantages = {}
+        for name, w in weights.items():
             images = [jax.vmap(one, 1, 1)(w) for one in maps]
             if any(image.shape != w.shape for image in images):
                 raise ValueError(f"Each map must keep a unit's shape, {w.shape[:1]} in {name!r}.")
             terms = jnp.stack([inner(grads[name], w - image) for image in images])
             advantages[name] = state.advantages[name].add(jnp.where(counted[name], terms, 0))
-        return updates, MapsState(advantages)
+        return MapsState(advantages)
 
-    return optax.GradientTransformationExtraArgs(init, update)
+    return beside_the_ledger(start, enter, layout)
 
 
 def map_regret(state: Tracked) -> dict[str, Array]:

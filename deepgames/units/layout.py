@@ -84,6 +84,10 @@ class LayerEntry:
         return sum(leaf.rows for leaf in self.leaves)
 
     @property
+    def dtype(self) -> DTypeLike:
+        return jnp.result_type(*(leaf.dtype for leaf in self.leaves))
+
+    @property
     def depths(self) -> np.ndarray:
         """Each unit's layer in a scanned stack, counted from 0; or NaN if it has no one layer."""
         shape, axes = self.leaves[0].shape, self.leaves[0].unit_axes
@@ -419,15 +423,13 @@ def layout_of(state: object, layout: Layout | None) -> Layout | None:
     return getattr(state, "division", None) if layout is None else layout
 
 
-def matrix_of(layer: LayerEntry, tree: Params) -> np.ndarray:
-    """As `layer.to_matrix`, from the whole `tree`."""
-    values = jax.tree.leaves(tree)
-    return np.concatenate(
-        [
-            np.asarray(values[leaf.index]).transpose(leaf.order).reshape(leaf.rows, leaf.units)
-            for leaf in layer.leaves
-        ]
-    )
+def matrix_of(layer: LayerEntry, tree: Params, units: np.ndarray | slice = np.s_[:]) -> np.ndarray:
+    """Those columns of `layer.to_matrix`, from the whole `tree` and in NumPy."""
+    values, blocks = jax.tree.leaves(tree), []
+    for leaf in layer.leaves:
+        block = np.asarray(values[leaf.index]).transpose(leaf.order)
+        blocks.append(block.reshape(leaf.rows, leaf.units)[:, units])
+    return np.concatenate(blocks)
 
 
 def with_units(

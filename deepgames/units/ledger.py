@@ -1,7 +1,7 @@
 """Exact external waking regret of every unit in the PS-Grad game, from running sums."""
 
 import dataclasses
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import jax
@@ -27,10 +27,11 @@ from deepgames.units.stacks import (
     unstacked,
 )
 from deepgames.units.sums import Sum, wide
-from deepgames.units.trees import Params, Tracked, Updates, find_states
+from deepgames.units.trees import OptState, Params, Tracked, Updates, find_states
 
 # Keeping Σ g is bound by memory traffic, so its compensation is settled only now and then.
 SETTLE_EVERY = 16
+Matrices = dict[str, Matrix]  # by layer
 
 
 @jax.tree_util.register_static
@@ -174,19 +175,36 @@ def _counts(awake: Array, losses: Array) -> Array:
     return jnp.isfinite(jnp.where(awake, losses, 0)).all()
 
 
-def counted_awake(
-    updates: Updates,
-    params: Params | None,
-    awake: Awake | None,
-    seen: Seen | None,
+def beside_the_ledger(
+    start: Callable[[Roster], OptState],
+    enter: Callable[[OptState, Matrices, Matrices, Awake], OptState],
     layout: Layout | None,
-) -> dict[str, Array]:
-    """The units for which the ledger counts a round."""
-    now, counts = _Round.of(updates, params, awake, seen, layout), jnp.array(True)
-    for stack in stacks_of(now.layers.values(), lambda _: None):
-        losses = _inners(stack, stack.matrices(now.grads), stack.matrices(now.weights))
-        counts &= _counts(stack.join(now.awake), losses)
-    return {name: flags & counts for name, flags in now.awake.items()}
+) -> optax.GradientTransformationExtraArgs:
+    """A link that keeps further sums, and passes gradients on unchanged.
+
+    `enter` takes its state, and by layer the gradients, the weights, and flags for the units whose
+    round the ledger counts.
+    """
+
+    def update(
+        updates: Updates,
+        state: OptState,
+        params: Params | None = None,
+        *,
+        awake: Awake | None = None,
+        seen: Seen | None = None,
+        **_: object,
+    ) -> tuple[Updates, OptState]:
+        now, counts = _Round.of(updates, params, awake, seen, layout), jnp.array(True)
+        for stack in stacks_of(now.layers.values(), lambda _: None):
+            losses = _inners(stack, stack.matrices(now.grads), stack.matrices(now.weights))
+            counts &= _counts(stack.join(now.awake), losses)
+        counted = {name: flags & counts for name, flags in now.awake.items()}
+        return updates, enter(state, now.layers.split(updates), now.layers.split(params), counted)
+
+    return optax.GradientTransformationExtraArgs(
+        lambda params: start(roster(params, layout=layout)), update
+    )
 
 
 def _entered(ledger: LedgerState, now: _Round) -> LedgerState:
@@ -292,20 +310,18 @@ def track_regret(
     def init(params: Params) -> LedgerState:
         layers = roster(params, layout=layout)
         sets, marks = sets_by_layer(within, layers), {NORMALISATION: Normalisation()}
-        types = {
-            n: wide(jnp.result_type(*(v.dtype for v in la.leaves))) for n, la in layers.items()
-        }
         notes = {
-            name: (_carried(sets[name], types[name]), marks.get(str(layer.kind)))
+            name: (_carried(sets[name], wide(layer.dtype)), marks.get(str(layer.kind)))
             for name, layer in layers.items()
         }
         pages = {}
         for stack in stacks_of(layers.values(), lambda own: jax.tree.structure(notes[own.name])):
             shape = *stack.axes, stack.layers[0].size, stack.layers[0].units
-            page = Page(Sum.zeros(shape, types[stack.name]), *stack.join(notes))
+            page = Page(Sum.zeros(shape, stack.layers[0].dtype), *stack.join(notes))
             pages[stack.name] = stack.kept(page)
         units = sum(layer.units for layer in layers.values())
-        zeros = jnp.zeros(units, jnp.result_type(jnp.float32, *types.values()))
+        types = [wide(layer.dtype) for layer in layers.values()]
+        zeros = jnp.zeros(units, jnp.result_type(jnp.float32, *types))
         counts = jnp.zeros((), jnp.int32), jnp.zeros((), jnp.float32)
         played, squares = (Sum.zeros(zeros.shape, zeros.dtype) for _ in range(2))
         return LedgerState(pages, zeros.astype(jnp.int32), played, squares, zeros, *counts)

@@ -1,7 +1,7 @@
 """Exact PS-Grad regret against the linear maps of a set into itself, from M = Σ g wᵀ."""
 
 from collections.abc import Sequence
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -9,15 +9,15 @@ import optax
 from jax import Array
 
 from deepgames._xla.batching import one_at_a_time
-from deepgames.units.alarm import Awake, Seen
+from deepgames.units.alarm import Awake
 from deepgames.units.checks import unknown
-from deepgames.units.layout import Layout, roster
-from deepgames.units.ledger import accounts, counted_awake, per_waking_round
+from deepgames.units.layout import Layout, Roster
+from deepgames.units.ledger import Matrices, accounts, beside_the_ledger, per_waking_round
 from deepgames.units.memory import require_device_memory
 from deepgames.units.referee import Sets, sets_by_layer
 from deepgames.units.sets import ActionSet, Box, L1Ball, L2Ball, Simplex
 from deepgames.units.sums import Sum
-from deepgames.units.trees import Params, Tracked, Updates, find_states
+from deepgames.units.trees import Tracked, find_states
 
 
 @one_at_a_time
@@ -59,8 +59,7 @@ def track_linear_regret(
     (1, 3, 3)
     """
 
-    def init(params: Params) -> MomentsState:
-        found = roster(params, layout=layout)
+    def start(found: Roster) -> MomentsState:
         chosen = list(found) if layers is None else [layers] if isinstance(layers, str) else layers
         if absent := [name for name in chosen if name not in found]:
             raise ValueError(unknown("layer", absent[0], found))
@@ -69,27 +68,18 @@ def track_linear_regret(
         require_device_memory(
             "Regret against linear maps", size, 2, "Track fewer or narrower layers."
         )
-        dtypes = {name: found[name].leaves[0].dtype for name in chosen}
-        return MomentsState({name: Sum.zeros(shapes[name], dtypes[name]) for name in chosen})
+        return MomentsState({name: Sum.zeros(shapes[name], found[name].dtype) for name in chosen})
 
-    def update(
-        updates: Updates,
-        state: MomentsState,
-        params: Params | None = None,
-        *,
-        awake: Awake | None = None,
-        seen: Seen | None = None,
-        **_: Any,
-    ) -> tuple[Updates, MomentsState]:
-        counted = counted_awake(updates, params, awake, seen, layout)
-        found = roster(updates, layout=layout)
-        grads, weights, moments = found.split(updates), found.split(params), {}
+    def enter(
+        state: MomentsState, grads: Matrices, weights: Matrices, counted: Awake
+    ) -> MomentsState:
+        moments = {}
         for name, moment in state.moments.items():
             g, w = (jnp.where(counted[name], each[name], 0).T for each in (grads, weights))
             moments[name] = moment.add(g[:, :, None].astype(moment.total.dtype) * w[:, None, :])
-        return updates, MomentsState(moments)
+        return MomentsState(moments)
 
-    return optax.GradientTransformationExtraArgs(init, update)
+    return beside_the_ledger(start, enter, layout)
 
 
 def linear_regret(state: Tracked, within: Sets = None) -> dict[str, Array]:

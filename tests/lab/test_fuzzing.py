@@ -8,7 +8,7 @@ import pytest
 from hypothesis import HealthCheck, configuration, given, settings
 from hypothesis import strategies as st
 
-from deepgames.lab import BadInput, load_data
+from deepgames.lab import BadInput, load_data, run
 from deepgames.lab.build.experiment import prepare
 from deepgames.lab.config.catalogue import Catalogue
 from deepgames.lab.config.loading import load_config, parse_overrides
@@ -147,4 +147,4 @@ def test_bytes_under_any_suffix(tmp_path, content, suffix):
 )
 def test_a_huge_count_is_refused_by_its_key(key, value):
     with pytest.raises(BadInput, match=f"data.{key}"):
-        prepare(CONFIG, {f"data.{key}": value}, Catalogue())
+        run(CONFIG, {f"data.{key}": value})

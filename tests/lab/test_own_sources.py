@@ -5,6 +5,7 @@ import socket
 import subprocess
 import sys
 
+import flax.linen as nn
 import numpy as np
 import pytest
 import yaml
@@ -102,16 +103,16 @@ def line(text):
         ({"name": "digits"}, "data.size: "),
     ],
 )
-def test_a_bad_source_is_refused_before_training(keys, message, plugins):
+def test_a_bad_source_is_refused_before_training(keys, message, plugins, tmp_path):
     data = {k: v for k, v in (CONFIG["data"] | {"at": 39} | keys).items() if v is not None}
     with pytest.raises(lab.BadInput, match=message):
-        prepare(CONFIG | {"data": data}, {}, Catalogue(plugins))
+        lab.run(CONFIG | {"data": data}, plugins=plugins, out=tmp_path / "run")
+    assert not (tmp_path / "run").exists()
 
 
-def known(source, **changes):
-    changes |= {"data.name": "given.source", "model.outputs": 2, "model.input_shape": [3]}
-    config = CONFIG | {"data": {}, "model": "transformer"}
-    return prepare(config, changes, Catalogue(objects={"source": source})).source
+def known(source):
+    config = CONFIG | {"data": {"name": "given.source"}, "model": "given.model"}
+    return prepare(config, {}, Catalogue(objects={"source": source, "model": nn.Dense(2)})).source
 
 
 @pytest.mark.parametrize(

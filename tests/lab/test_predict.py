@@ -9,9 +9,8 @@ import pandas as pd
 import pytest
 from typer.testing import CliRunner
 
-from deepgames import lab
+from deepgames import errors, lab
 from deepgames.cli.main import app, predict
-from deepgames.network import errors
 
 CONFIG = {
     "network": [{"dense": "outputs"}],

@@ -20,13 +20,14 @@ CONFIG = {
 
 @pytest.fixture(params=["npz", "npy"])
 def opened(request, tmp_path):
-    def opened(x, y, **keys):
+    def opened(x, y, model=None, **keys):
         np.savez(tmp_path / "data.npz", x=x, y=y)
         np.save(tmp_path / "x.npy", x)
         np.save(tmp_path / "y.npy", y)
         path = tmp_path / "data.npz" if request.param == "npz" else tmp_path
         changes = {"data": {"path": str(path), **keys}}
-        return prepare(CONFIG, changes, Catalogue())
+        changes |= {"model": "given.model"} if model else {}
+        return prepare(CONFIG, changes, Catalogue(objects={"model": model} if model else {}))
 
     return opened
 
@@ -54,7 +55,7 @@ def test_ids_with_one_label_are_kept_as_they_are(opened):
 def test_regression_on_integers_must_be_asked_for(opened):
     with pytest.raises(lab.BadInput, match="data.task: .*sequence .*regression"):
         opened(REALS, IDS)
-    assert opened(IDS, IDS, task="regression").setup.task.labels == "numbers"
+    assert opened(IDS, IDS, nn.Dense(6), task="regression").setup.task.labels == "numbers"
 
 
 @pytest.mark.parametrize(

@@ -4,7 +4,7 @@ import numpy as np
 import pandas as pd
 import pytest
 
-from deepgames.lab import BadInput, load_data
+from deepgames.lab import BadInput, load_data, run
 from deepgames.lab.runs import stage_data
 
 TABLE = pd.DataFrame({"x": np.arange(60) / 8, "y": ["a", "b", "c"] * 20})
@@ -91,6 +91,6 @@ def test_a_categorical_target_from_python_has_classes(x, tmp_path):
     assert data.classes == list(range(30))
 
 
-def test_a_missing_label_from_python_is_no_class(tmp_path):
+def test_a_missing_label_from_python_is_no_class():
     with pytest.raises(BadInput, match="y has missing values"):
-        stage_data((np.ones((3, 1)), pd.Series(["a", "b", None])), {}, tmp_path)
+        run("table", data=(np.ones((3, 1)), pd.Series(["a", "b", None])))

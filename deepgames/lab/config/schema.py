@@ -70,7 +70,7 @@ class DataConfig(Keys):
     def in_order(self) -> bool:
         return self.split_seed is None
 
-    def with_defaults(self, **defaults: Any) -> Self:
+    def with_defaults(self, **defaults: object) -> Self:
         """A copy with these values for the keys that are not set."""
         return self.model_copy(update={k: v for k, v in defaults.items() if dict(self)[k] is None})
 
@@ -104,7 +104,7 @@ class Range(Keys):
 
     @model_validator(mode="before")
     @classmethod
-    def _pair(cls, value: Any) -> Any:
+    def _pair(cls, value: object) -> object:
         if isinstance(value, list | tuple) and len(value) == 2:
             return {"low": value[0], "high": value[1]}
         if not isinstance(value, dict | Range):
@@ -174,7 +174,7 @@ class Call(Keys):
 
     @model_validator(mode="before")
     @classmethod
-    def _bare_name(cls, value: Any) -> Any:
+    def _bare_name(cls, value: object) -> object:
         return {"name": value} if isinstance(value, str) else value
 
     @property

@@ -20,6 +20,7 @@ TEXT_LIST_KEY = re.compile(
 )
 _TAG = "tag:yaml.org,2002:"
 _PATH_TAG = f"{_TAG}python/object/apply:pathlib."
+_SCALAR: type = np.generic
 _EXPONENT = re.compile(r"[-+]?[0-9]+(_[0-9]+)*(\.[0-9_]*)?[eE][-+]?[0-9]+$")
 _SAVED_FLOAT = re.compile(r"-?(0|[1-9][0-9]*)\.(0|[0-9]*[1-9])(e[-+][0-9]+)?")  # as YAML writes one
 # PyYAML would take 010 for eight, 12:30 for 750 and 2024-01-02 for a date.
@@ -37,7 +38,7 @@ class _Dumper(yaml.SafeDumper):
 
 for _side in (_Loader, _Dumper):
     _side.add_implicit_resolver(f"{_TAG}float", _EXPONENT, list("-+0123456789"))
-_Dumper.add_multi_representer(np.generic, lambda dumper, value: dumper.represent_data(value.item()))
+_Dumper.add_multi_representer(_SCALAR, lambda dumper, value: dumper.represent_data(value.item()))
 _Dumper.add_multi_representer(
     PurePath, lambda dumper, path: dumper.represent_sequence(f"{_PATH_TAG}Path", [str(path)])
 )
@@ -96,13 +97,12 @@ def parse_yaml(text: str | bytes, where: object) -> dict[str, Any]:
 def parse_values(text: str, key: str, *, grid: bool) -> Any:
     """The value of one dotted key; for a `grid`, a list of them, with commas between."""
     with blame(key, Exception):
-        pairs = yaml.compose(f"value: [{text}]" if grid else f"value: {text}", _Loader).value
-        if len(pairs) > 1:
+        document: Any = yaml.compose(f"value: [{text}]" if grid else f"value: {text}", _Loader)
+        if len(document.value) > 1:
             raise ValueError("give one value, on one line.")
-        node, count = pairs[0][1], itertools.count()
-        return (
-            [_value(each, key, count) for each in node.value] if grid else _value(node, key, count)
-        )
+        node, count = document.value[0][1], itertools.count()
+        values = [_value(each, key, count) for each in (node.value if grid else [node])]
+        return values if grid else values[0]
 
 
 def dump_yaml(tree: dict[str, Any]) -> str:

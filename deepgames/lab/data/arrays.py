@@ -54,7 +54,7 @@ def read_npz(paths: Collection[Path]) -> list[dict[str, np.ndarray]]:
     found = []
     for path in paths:
         with blame(f"{path} is not a readable NPZ file", OSError, *files.DAMAGE):
-            with np.lib.npyio.NpzFile(str(path)) as archive:
+            with path.open("rb") as file, np.lib.npyio.NpzFile(file) as archive:
                 found.append({name.lower(): np.asarray(archive[name]) for name in archive})
                 if len(found[-1]) < len(archive):
                     raise ValueError(f"of its arrays {list(archive)}, two differ only in case.")

@@ -129,7 +129,7 @@ def download(name: str) -> Path:
 def read_idx(path: Path) -> np.ndarray:
     fault = f"{path} is truncated, or is not an IDX file (a gzipped one must end in .gz)"
     with unpacked(path) as file, blame(fault, struct.error, KeyError, OSError, *DAMAGE):
-        code, axes = divmod(*struct.unpack(">I", file.read(4)), 256)
+        code, axes = divmod(struct.unpack(">I", file.read(4))[0], 256)
         dtype, shape = np.dtype(_IDX_TYPES[code]), struct.unpack(f">{axes}I", file.read(4 * axes))
         require_memory(path.name, 4 * math.prod(shape), 3, FEWER)
         body = file.read((size := math.prod(shape) * dtype.itemsize) + 1)

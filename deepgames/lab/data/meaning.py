@@ -26,7 +26,7 @@ SIDES = {
 }
 
 
-def meaning_of(known: Mapping[str, Any]) -> Meaning:
+def meaning_of(known: Known) -> Meaning:
     """From a run's preprocessing.json."""
     tokens, classes = known.get("reading", {}).get("tokens"), known.get("classes")
     if classes is None and known.get("labels") == "class" and known.get("outputs"):

@@ -80,7 +80,7 @@ def targets(values: ArrayLike, task: str | None, job: Job) -> tuple[np.ndarray, 
     is_number = values.dtype.kind in "iuf"
     if is_number and not (np.abs(values) <= FLOAT32_MAX).all():
         raise ValueError("a target is missing or infinite. Remove those examples.")
-    is_whole = is_number and values.ndim == 1 and (values == np.round(values)).all()
+    is_whole = is_number and values.ndim == 1 and not np.modf(values)[0].any()
     is_whole = is_whole and np.abs(values).max() < 2**63
     has_few = is_whole and len(np.unique(values)) <= MAX_INTEGER_CLASSES
     if not _has_classes(has_few or not is_number, task, job):

@@ -167,12 +167,14 @@ def text_stream(job: Job) -> Stream:
     spans = _spans(counts, context + 1, job.config)
     sizes = {name: len(span) for name, span in spans.items()}
     rows = numbered({name: max(size - 1, 0) // context for name, size in sizes.items()})
+    first_rows = np.array([span.start for span in rows.values()])
+    first_tokens = np.array([span.start for span in spans.values()])
 
     def read(numbers: np.ndarray) -> Batch:
         windows = np.empty((len(numbers), context + 1), np.int32)
-        for unfilled, number in zip(windows, numbers.tolist(), strict=True):
-            split = next(split for split in rows if number in rows[split])
-            start = spans[split].start + (number - rows[split].start) * context
+        part = np.searchsorted(first_rows, numbers, side="right") - 1
+        starts = first_tokens[part] + (numbers - first_rows[part]) * context
+        for unfilled, start in zip(windows, starts.tolist(), strict=True):
             while len(unfilled):  # a window may run on into the next files
                 file = bisect.bisect_right(firsts, start) - 1
                 piece = arrays[file][start - firsts[file] : start - firsts[file] + len(unfilled)]

@@ -8,7 +8,7 @@ import contextlib
 import importlib.util
 import zipfile
 import zlib
-from collections.abc import Collection, Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterator, Mapping
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -17,7 +17,7 @@ import pandas as pd
 
 from deepgames.lab.config.bad_input import BadInput, blame
 from deepgames.lab.store.folder import writing
-from deepgames.units.layout import LayerEntry, Roster
+from deepgames.units.layout import Roster, matrix_of
 from deepgames.units.trees import Params
 
 HISTORY = "history"
@@ -117,25 +117,17 @@ def _worst_first(figures: Mapping[str, np.ndarray]) -> np.ndarray:
     return np.argsort(np.minimum(*ranks), kind="stable")
 
 
-def _rows(layer: LayerEntry, leaves: Sequence[Any], units: np.ndarray) -> np.ndarray:
-    """Those columns of `layer.to_matrix`, as rows."""
-    blocks = []
-    for leaf, value in zip(layer.leaves, leaves, strict=True):
-        matrix = np.transpose(np.asarray(value), leaf.order).reshape(leaf.rows, leaf.units)
-        blocks.append(matrix[:, units].T.astype(np.float32))
-    return np.concatenate(blocks, axis=1)
-
-
 def choose_weights(layers: Roster, params: Params, standings: ByLayer) -> dict[str, KeptWeights]:
     """At most `MOST_WEIGHTS` numbers, shared equally among the layers that cannot keep all."""
-    kept, room, leaves = {}, MOST_WEIGHTS, layers.group(params)
+    kept, room = {}, MOST_WEIGHTS
     smallest_first = sorted(standings, key=lambda name: layers[name].units * layers[name].size)
     for done, name in enumerate(smallest_first):
         layer, share = layers[name], room // (len(smallest_first) - done)
         units = np.sort(_worst_first(standings[name])[: share // max(layer.size, 1)])
         last = layer.leaves[-1]
         has_bias = last.role == "bias" and last.rows == 1
-        kept[name] = KeptWeights(units, _rows(layer, leaves[name], units), has_bias)
+        rows = np.ascontiguousarray(matrix_of(layer, params, units).T, np.float32)
+        kept[name] = KeptWeights(units, rows, has_bias)
         room -= kept[name].values.size
     return kept
 

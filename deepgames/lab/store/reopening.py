@@ -14,6 +14,7 @@ from deepgames.lab.config.catalogue import Catalogue
 from deepgames.lab.config.flat_keys import changed_rule, flatten
 from deepgames.lab.config.loading import ConfigLike, load_config
 from deepgames.lab.config.schema import Config
+from deepgames.lab.data.meaning import Known
 from deepgames.lab.store.checkpoints import Checkpoint
 from deepgames.lab.store.folder import FORMAT, MANIFEST, plain, read_summary
 
@@ -58,20 +59,20 @@ def require_changeable(overrides: Mapping[str, Any], changeable: Sequence[str]) 
             )
 
 
-def read_preprocessing(folder: Path) -> dict[str, Any]:
+def read_preprocessing(folder: Path) -> Known:
     with blame(folder / "preprocessing.json", OSError, ValueError):
         return json.loads((folder / "preprocessing.json").read_bytes())
 
 
-def _applied(preprocessing: Mapping[str, Any]) -> dict[str, Any]:
+def _applied(preprocessing: Known) -> Known:
     return {key: plain(preprocessing.get(key)) for key in _APPLIED}
 
 
-def preprocessing_hash(preprocessing: Mapping[str, Any]) -> str:
+def preprocessing_hash(preprocessing: Known) -> str:
     return hashlib.sha256(json.dumps(_applied(preprocessing), sort_keys=True).encode()).hexdigest()
 
 
-def _first_difference(old: Mapping[str, Any], new: Mapping[str, Any]) -> str | None:
+def _first_difference(old: Known, new: Known) -> str | None:
     before, now = flatten(_applied(old)), flatten(_applied(new))
     for key in before | now:
         was, value = before.get(key), now.get(key)

@@ -13,7 +13,7 @@ RACE = "race.json"  # it marks a race's folder
 SEED_FIGURES = ("online_loss", "validation_loss", "validation_error", "test_loss", "test_error")
 
 
-def cell(value: Any) -> Any:
+def cell(value: object) -> object:
     """A swept value, fit for one cell of a table."""
     return json.dumps(value) if isinstance(value, dict | list) or value is None else value
 

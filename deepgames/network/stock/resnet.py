@@ -4,17 +4,17 @@ Reference: He, Zhang, Ren and Sun, "Deep Residual Learning for Image Recognition
 """
 
 import functools
-from typing import Any
 
 import flax.linen as nn
 import jax.numpy as jnp
 from jax import Array
+from jax.typing import DTypeLike
 
 
 class Block(nn.Module):
     width: int
     stride: int
-    dtype: Any
+    dtype: DTypeLike | None
 
     @nn.compact
     def __call__(self, x: Array, train: bool) -> Array:
@@ -35,7 +35,7 @@ class ResNet(nn.Module):
     depth: int = 1
     stages: int = 2
     stride: int = 2  # of the first convolution
-    dtype: Any = None
+    dtype: DTypeLike | None = None
 
     @nn.compact
     def __call__(self, x: Array, train: bool = False) -> Array:
