@@ -6,7 +6,6 @@ from collections.abc import Callable
 from unittest import mock
 
 import jax
-import jax.numpy as jnp
 import numpy as np
 import optax
 from benchmark import noise
@@ -37,11 +36,6 @@ FORMS = {
         lambda old: old,
     ),
     "ordering": ("784-128-10", "game.rules.not_before", lambda earlier, tree: tree),
-    "slab sums": (
-        "mnist-rm",
-        "_xla.products._sum_slabs",
-        lambda slabs, rest: jnp.concatenate(slabs if rest is None else [*slabs, rest]).sum(axis=0),
-    ),
     "columns": (
         "mnist-rm",
         "units.population.move_units",

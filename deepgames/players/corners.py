@@ -7,7 +7,7 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
-from deepgames._xla.products import column_sums, inner
+from deepgames._xla.products import inner
 from deepgames.units.player import Player, vector_player
 from deepgames.units.sets import ActionSet, L1Ball, Simplex, bring_inside
 from deepgames.units.trees import OptState
@@ -27,7 +27,7 @@ class CornerRule(NamedTuple):
 
 
 def total(values: ByCorner) -> Array:
-    return column_sums(sum(values[1:], values[0]))
+    return jnp.sum(sum(values[1:], values[0]), axis=0)
 
 
 def corner_radius(within: ActionSet, player: str) -> Any:

@@ -10,7 +10,6 @@ import numpy as np
 from jax import Array
 from jax.lax import GatherScatterMode
 
-from deepgames._xla.products import column_sums
 from deepgames.reading.graph import Arrays, Node
 from deepgames.reading.layers import ReadLayer, index_source
 from deepgames.reading.operations import PRODUCTS
@@ -62,8 +61,6 @@ def picked_units(layer: ReadLayer, view: View, arrays: Arrays) -> Any:
 
 def _sum_to(values: Array, shape: tuple[int, ...]) -> Array:
     axes = [axis for axis, size in enumerate(shape) if size < values.shape[axis]]
-    if axes and all(size == 1 for size in shape[: axes[-1]]):
-        return column_sums(values.reshape(-1, math.prod(shape))).reshape(shape)
     return jnp.sum(values, axis=axes, keepdims=True)
 
 

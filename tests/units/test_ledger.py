@@ -4,7 +4,6 @@ import optax
 import pytest
 
 import deepgames as dg
-from deepgames._xla.products import column_sums, inner
 
 RNG = np.random.default_rng(0)
 WEIGHTS, GRADS = RNG.normal(size=(2, 12, 3, 4)).astype(np.float32)
@@ -114,13 +113,6 @@ def test_misuse_is_refused(played):
         dg.waking_regret(played[0], 10.0)
     with pytest.raises(ValueError, match="needs the weights"):
         dg.track_regret().update(tree(GRADS[0]), played[0])
-
-
-@pytest.mark.parametrize("shape", [(5, 3), (196, 64), (197, 64), (3, 4000), (256, 2), (261, 2)])
-def test_sums_by_slabs_take_in_every_row(shape, x64):
-    a, b = np.random.default_rng(0).normal(size=(2, *shape))
-    found = jax.jit(lambda a, b: (inner(a, b), column_sums(a)))(a, b)
-    np.testing.assert_allclose(found, [(a * b).sum(axis=0), a.sum(axis=0)], rtol=0, atol=1e-12)
 
 
 @pytest.mark.parametrize(
