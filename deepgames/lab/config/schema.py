@@ -49,7 +49,7 @@ class DataConfig(Keys):
     skip: Annotated[int, Field(ge=0)] | None = None
     encoding: str | None = None
     scale: bool | None = None
-    split_seed: Seed = 0
+    split_seed: Seed | None = 0  # None, which `train.shuffle=false` sets, keeps the data in order
     named_splits: bool | None = None
     pool: Count | None = None
     examples: Annotated[int, Field(ge=1, lt=2**31)] | None = None
@@ -65,6 +65,10 @@ class DataConfig(Keys):
     @property
     def is_own_source(self) -> bool:
         return "." in (self.name or "")
+
+    @property
+    def in_order(self) -> bool:
+        return self.split_seed is None
 
     def with_defaults(self, **defaults: Any) -> Self:
         """A copy with these values for the keys that are not set."""
@@ -261,6 +265,7 @@ class TrainConfig(Keys):
     rounds: Count | None = None
     batch_size: Count = 1
     accumulate: Count = 1
+    shuffle: bool = True
     log_every: Count | None = None
     patience: Count | None = None
     keep_best: bool = False
@@ -333,6 +338,19 @@ class Config(Keys):
             raise ValueError("`layers` goes with `model`; in a `network`, each layer has its keys")
         if taken := {"loss", "error"} & set(self.metrics or ()):
             raise ValueError(f"metrics: the name {min(taken)} is taken")
+        return self
+
+    @model_validator(mode="after")
+    def _streams_are_split_in_order(self) -> Self:
+        if self.train.shuffle and self.data.in_order:
+            raise ValueError("data.split_seed: give a seed, or set train.shuffle=false")
+        if not self.train.shuffle:
+            if self.data.split_seed:
+                raise ValueError(
+                    "data.split_seed: with train.shuffle=false the last examples are held out, "
+                    "and none is drawn at random. Remove the key"
+                )
+            self.data = self.data.model_copy(update={"split_seed": None})
         return self
 
     @model_validator(mode="after")

@@ -107,21 +107,27 @@ class Dataset:
 
 
 def _hold_out(
-    rows: np.ndarray, labels: np.ndarray | None, share: float, rng: np.random.RandomState
+    rows: np.ndarray, labels: np.ndarray | None, share: float, rng: np.random.RandomState | None
 ) -> tuple[np.ndarray, np.ndarray]:
-    """Take evenly spaced rows from a shuffle sorted by class, so that classes keep their shares."""
+    """Take evenly spaced rows from a shuffle sorted by class, so that classes keep their shares.
+
+    With no `rng`, take the last rows.
+    """
+    count = max(round(share * len(rows)), 1) if share and len(rows) else 0
+    if rng is None:
+        return rows[: len(rows) - count], rows[len(rows) - count :]
     rows = rng.permutation(rows)
     rows = rows if labels is None else rows[np.argsort(labels[rows], kind="stable")]
-    count = max(round(share * len(rows)), 1) if share and len(rows) else 0
     taken = ((np.arange(count) + 0.5) * len(rows) / max(count, 1)).astype(int)
     return np.sort(np.delete(rows, taken)), np.sort(rows[taken])
 
 
 def split_rows(
-    examples: Examples, validation: float | None, test: float | None, seed: int
+    examples: Examples, validation: float | None, test: float | None, seed: int | None
 ) -> dict[str, np.ndarray]:
     """`test` is a share of all rows, and `validation` a share of those that are left."""
-    rng = np.random.RandomState(seed)  # unlike Generator, its stream never changes
+    # Unlike Generator's, the stream of RandomState never changes.
+    rng = None if seed is None else np.random.RandomState(seed)
     labels = None if examples.classes is None else examples.y
     validated, tested = examples.rows_of("validation"), examples.rows_of("test")
     trained = np.delete(np.arange(len(examples.y)), np.r_[validated, tested])
@@ -213,7 +219,7 @@ def joined(parts: Sequence[Part]) -> Part:
 def split_parts(
     parts: Mapping[str, Part], config: DataConfig, notes: list[str]
 ) -> tuple[Read, dict[str, range], DataConfig]:
-    """A split that `parts` lacks is drawn at random from "train".
+    """A split that `parts` lacks is drawn at random from "train", or in order is its end.
 
     Returns a reader of all examples, each split's numbers, and the section with its shares.
     """
@@ -227,14 +233,16 @@ def split_parts(
     train = parts["train"]
     sizes = split_sizes(train.size, config.validation or 0, config.test or 0)
     drawn = numbered(sizes)
-    if held := [name for name in ("validation", "test") if sizes[name]]:
+    if (held := [name for name in ("validation", "test") if sizes[name]]) and not config.in_order:
         notes.append(f"Drew the {' and '.join(held)} examples at random, by data.split_seed.")
 
     def reader(name: str) -> Read:
         if name in parts and (name != "train" or not held):
             return parts[name].read
-        start, seeds = drawn[name].start, [config.split_seed]
-        return lambda places: train.read(shuffled(start + places, train.size, seeds))
+        start, seed = drawn[name].start, config.split_seed
+        if seed is None:
+            return lambda places: train.read(start + places)
+        return lambda places: train.read(shuffled(start + places, train.size, [seed]))
 
     rows = numbered(sizes | {name: own.size for name, own in parts.items() if name != "train"})
     return joined([Part(len(rows[name]), reader(name)) for name in rows]).read, rows, config

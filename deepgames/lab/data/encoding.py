@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
+from deepgames.lab.config.schema import DataConfig
 from deepgames.units.memory import require_memory
 
 Recipe = list[dict[str, Any]]
@@ -21,16 +22,35 @@ def fit_scale(values: np.ndarray, scale: bool) -> Scaling:
     return {"mean": (values.mean(axis=0) * scale).tolist(), "scale": spread.tolist()}
 
 
+def scaled_so_far(values: np.ndarray, scale: bool) -> np.ndarray:
+    """For a stream: each row filled in and standardised by the rows up to it, and no later one."""
+    table = pd.DataFrame(values, dtype=float)
+    if table.isna().any(axis=None):
+        table = table.fillna(table.expanding().median())
+    if scale:
+        spread = table.expanding().std(ddof=0)
+        table = (table - table.expanding().mean()) / spread.where(spread > 0, 1)
+    return table.fillna(0).to_numpy()  # a column that has had no number yet
+
+
 def scaled_target(
-    y: np.ndarray, train: np.ndarray, scale: bool, inherited: Scaling | None, notes: list[str]
+    y: np.ndarray,
+    train: np.ndarray,
+    config: DataConfig,
+    inherited: Scaling | None,
+    notes: list[str],
 ) -> tuple[np.ndarray, Scaling]:
     """A regression's target, standardised as `inherited` or on the rows `train`; and how."""
+    scale = config.scale is not False
     if inherited and len(inherited["mean"]) == y.shape[1]:
         target = inherited
     else:
         target = fit_scale(y[train], scale)
         notes += ["The target is standardised, so losses are in units of its variance."] * scale
-    return ((y - target["mean"]) / target["scale"]).astype(np.float32), target
+    scaled = ((y - target["mean"]) / target["scale"]).astype(np.float32)
+    if config.in_order and target is not inherited:
+        scaled[train] = scaled_so_far(y[train], scale)
+    return scaled, target
 
 
 def covers(recipe: Recipe, other: Recipe) -> bool:
@@ -56,6 +76,16 @@ def fit_recipe(train: pd.DataFrame, scale: bool) -> Recipe:
     for name, column in train.select_dtypes(exclude=float).items():
         steps[name] = {"categories": sorted(column.unique())}
     return [{"name": name, **steps[name]} for name in train]
+
+
+def rescale_so_far(
+    matrix: np.ndarray, table: pd.DataFrame, recipe: Recipe, train: np.ndarray, scale: bool
+) -> None:
+    """Redo the numbers of the rows `train`, in what `encode` gave, without looking ahead."""
+    ends = np.cumsum([len(step.get("categories", [0])) for step in recipe])
+    for step, end, (_, column) in zip(recipe, ends, table.items(), strict=True):
+        if "categories" not in step:
+            matrix[train, end - 1 : end] = scaled_so_far(column.to_numpy()[train], scale)
 
 
 def encode(table: pd.DataFrame, recipe: Recipe) -> tuple[np.ndarray, list[str]]:

@@ -104,10 +104,16 @@ def sparse_stream(
     x, notes, scale = examples.x[:, first:], list(examples.notes), config.scale is not False
     largest = abs(x[rows["train"]]).max(axis=0).toarray().ravel()
     scales = np.where((largest > 0) & np.isfinite(largest) & scale, largest, 1.0)
-    steps = inherited.get("columns", [])
+    steps, is_running = inherited.get("columns", []), config.in_order and scale
     if len(steps) == len(scales) and all(step.get("mean") == 0 for step in steps):
-        scales = np.array([step["scale"] for step in steps])
-    x = _scaled(x, scales)
+        scales, is_running = np.array([step["scale"] for step in steps]), False
+    raw, x = x, _scaled(x, scales)
+    if is_running:  # each training value is divided by the largest in its column so far
+        row_of = np.repeat(np.arange(x.shape[0]), np.diff(raw.indptr))
+        trained = np.isin(row_of, rows["train"])
+        values = raw.data[trained]
+        so_far = pd.Series(abs(values)).groupby(raw.indices[trained]).cummax().to_numpy()
+        x.data[trained] = values / np.where(so_far > 0, so_far, 1)
     notes.append(
         f"{x.shape[0]:,} rows of {x.shape[1]:,} columns are kept sparse (data.sparse), and made "
         f"dense a batch at a time."
@@ -116,7 +122,7 @@ def sparse_stream(
     )
     y, target = examples.y, None
     if examples.classes is None:
-        y, target = scaled_target(y, rows["train"], scale, inherited.get("target"), notes)
+        y, target = scaled_target(y, rows["train"], config, inherited.get("target"), notes)
     digest = hashlib.sha256(repr(x.shape).encode())
     for values in (
         x.data,

@@ -16,7 +16,7 @@ from deepgames.lab.config.schema import DataConfig
 from deepgames.lab.data.arrays import npy_files, npy_stream, npz_examples, role_of
 from deepgames.lab.data.built_in import READERS
 from deepgames.lab.data.dataset import Dataset, Examples, Stream, evaluable, split_rows
-from deepgames.lab.data.encoding import covers, encode, fit_recipe, scaled_target
+from deepgames.lab.data.encoding import covers, encode, fit_recipe, rescale_so_far, scaled_target
 from deepgames.lab.data.files import (
     files_by_split,
     is_document,
@@ -186,7 +186,9 @@ def _prepared(
             recipe = inherited["columns"]
             x = x[[step["name"] for step in recipe]]
         with blame(config.path):
-            x, filled = encode(x, recipe)
+            table, (x, filled) = x, encode(x, recipe)
+        if config.in_order and recipe is not inherited.get("columns"):
+            rescale_so_far(x, table, recipe, rows["train"], scale)
         texts = sum("categories" in step for step in recipe)
         notes.append(
             f"{len(x):,} rows. {len(recipe) - texts} number column(s){', standardised,' * scale} "
@@ -201,7 +203,7 @@ def _prepared(
     elif config.task not in (None, task):
         raise BadInput(f"data.task: these data are not for {config.task}. Remove the key.")
     elif task == "regression" and config.name is None:
-        y, target = scaled_target(y, rows["train"], scale, inherited.get("target"), notes)
+        y, target = scaled_target(y, rows["train"], config, inherited.get("target"), notes)
     preprocessing = {
         "notes": notes,
         "reading": examples.reading,

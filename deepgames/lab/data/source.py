@@ -32,7 +32,8 @@ class Source(abc.ABC):
     """Examples by number. Those of a round depend on the seed and the round alone, which is what
     makes a resumed run exact.
 
-    Each epoch goes once through the training rows, and its last round may be short.
+    Each epoch goes once through the training rows, shuffled afresh unless they are `in_order`, and
+    its last round may be short.
     """
 
     splits: Mapping[str, Split]  # the rows of "train", "validation" and "test"
@@ -56,6 +57,13 @@ class Source(abc.ABC):
             self._note(
                 f"Figures for the {', '.join(cut)} examples are of a fixed sample of "
                 f"{most:,}{' each' * (len(cut) > 1)}. data.evaluated sets its size."
+            )
+        self.in_order = config.in_order
+        if self.in_order:
+            self._note(
+                "Examples are played in their order, and those held out come last. No example is "
+                "scaled or filled in from later ones. In the first epoch, each round is scored on "
+                "examples that are new to the network."
             )
 
     @property
@@ -99,11 +107,11 @@ class Source(abc.ABC):
 
 
 class ArraySource(Source):
-    """A data set that fits on a device, shuffled afresh for each epoch."""
+    """A data set that fits on a device."""
 
     def __init__(self, data: Dataset, config: DataConfig, batch_size: int) -> None:
         super().__init__(data, config, batch_size)
-        self._classes, self._split_seed = len(data.classes or ()), config.split_seed
+        self._classes, self._split_seed = len(data.classes or ()), config.split_seed or 0
         self.resident: PyTree[np.ndarray] = data.x, data.y
         is_rising = self.changes == sorted(set(self.changes))
         if self.changes and (self._classes < 2 or not is_rising):
@@ -114,8 +122,8 @@ class ArraySource(Source):
         pieces = []
         for epoch in range(first // per_epoch, math.ceil(stop / per_epoch)):
             order = np.full(per_epoch * self.batch_size, PADDING, np.int32)
-            places = np.resize(_shuffle(seed, epoch, len(train)), self._played)
-            order[: self._played] = rows_at(train, places)
+            places = np.arange(len(train)) if self.in_order else _shuffle(seed, epoch, len(train))
+            order[: self._played] = rows_at(train, np.resize(places, self._played))
             begins = epoch * per_epoch
             pieces.append(order.reshape(per_epoch, -1)[max(first - begins, 0) : stop - begins])
         return np.concatenate(pieces)
@@ -135,7 +143,7 @@ class ArraySource(Source):
 
 
 class StreamedSource(Source):
-    """A stream, shuffled afresh for each epoch. Its memory does not grow with the data."""
+    """A stream. Its memory does not grow with the data."""
 
     _data: Stream
 
@@ -145,7 +153,9 @@ class StreamedSource(Source):
         rows, count = np.full(places.shape, PADDING), len(self._train)
         for epoch in np.unique(epochs):
             own = (epochs == epoch)[:, None] & (places < self._played)
-            rows[own] = rows_at(self._train, shuffled(places[own] % count, count, [seed, epoch]))
+            at = places[own] % count
+            at = at if self.in_order else shuffled(at, count, [seed, epoch])
+            rows[own] = rows_at(self._train, at)
         return rows
 
     def on_host(self, rows: np.ndarray, played: int = 0) -> Batch:
