@@ -1,6 +1,7 @@
 """Regret in hindsight for the players of a game with no network, on their own convex losses."""
 
 import functools
+import math
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -8,7 +9,9 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
+from jax.flatten_util import ravel_pytree
 from jax.typing import ArrayLike
+from jaxtyping import PyTree
 
 from deepgames._xla.compiling import quick_jit
 from deepgames.analysis.finite_games import HostHistory, met_by, read_history
@@ -26,7 +29,16 @@ Past = tuple[Actions, Inputs]  # in each round, the actions that one player met,
 
 
 def _own_losses(game: CircadianGame, name: str, actions: Array, past: Past) -> Array:
-    return jax.vmap(lambda action, met: game.own_loss(action, name, *met))(actions, past)
+    def loss(vector: Array, met: Past) -> Array:
+        return game.own_loss(ravel_pytree(met[0][name])[1](vector), name, *met)
+
+    return jax.vmap(loss)(actions, past)
+
+
+def _vectors(actions: PyTree[np.ndarray]) -> Any:
+    """One player's action in each round, as a row."""
+    leaves = jax.tree.leaves(actions)
+    return np.concatenate([v.reshape(len(v), math.prod(v.shape[1:])) for v in leaves], axis=1)
 
 
 @known_convex
@@ -49,13 +61,13 @@ def _regret(
     tolerance: float,
 ) -> Bracket:
     """To the solver, a waking round is an example whose output is the player's own action."""
-    played, losses = past[0][name], functools.partial(_own_losses, game, name)
+    played, losses = _vectors(past[0][name]), functools.partial(_own_losses, game, name)
     within = game.action_sets(jax.tree.map(lambda values: values[0], history["actions"]))[name]
     if game.payoffs is not None:  # a mixed strategy's loss is linear
         known_convex(losses, -np.inf)
     error = losses if len(played) else _no_losses
     if not len(played):  # it never woke, so it has no regret
-        played, past = history["actions"][name][:1], None
+        played, past = _vectors(history["actions"][name])[:1], None
     (rounds, size), dtype = played.shape, played.dtype
     identity = Explicit(jnp.asarray(np.eye(size, dtype=dtype)[None, ..., None]))  # for all rounds
     room = Room(
@@ -80,7 +92,7 @@ def _require_same_losses(
     recorded = history["loss"][name][rounds]
     with jax.default_matmul_precision("highest"):
         again = np.asarray(
-            quick_jit(functools.partial(_own_losses, game, name))(past[0][name], past)
+            quick_jit(functools.partial(_own_losses, game, name))(_vectors(past[0][name]), past)
         )
     typical = np.sum(abs(recorded), where=np.isfinite(recorded)) / max(len(rounds), 1)
     terms = 1 + max((np.abs(table).max() for table in game.payoffs or ()), default=0)
@@ -202,5 +214,5 @@ def circadian_regret(
         name: _regret(
             game, name, history, _waking_past(game, history, contexts, name), iterations, tolerance
         )
-        for name in chosen_units(units, roster(rounds[0][0].params))
+        for name in chosen_units(units, roster(rounds[0][0].params, layout=rounds[0][0]))
     }

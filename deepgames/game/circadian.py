@@ -1,7 +1,7 @@
 """Circadian games (Balduzzi 2015, Definition 2) with no network: convex and finite games too."""
 
-from collections.abc import Callable, Collection, Mapping, Sequence
-from typing import NamedTuple
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -9,49 +9,87 @@ import numpy as np
 import numpy.typing as npt
 import optax
 from jax import Array
+from jax.flatten_util import ravel_pytree
 from jax.typing import ArrayLike
+from jaxtyping import PyTree
 
-from deepgames.game.rules import agreed_sets, check_early
+from deepgames.game.rules import (
+    agreed_sets,
+    check_early,
+    counted,
+    first_state,
+    links_of,
+    move_at_once,
+    move_in_turn,
+    require_order,
+    turns,
+)
+from deepgames.game.state import GameState, Observation
+from deepgames.units.alarm import Seen
 from deepgames.units.assignment import Players, assign_players
 from deepgames.units.checks import is_traced, unknown
-from deepgames.units.layout import roster
-from deepgames.units.ledger import track_regret
+from deepgames.units.layout import LayerEntry, Leaf, UnitLayout, leaf_paths, roster
 from deepgames.units.linear_maps import track_linear_regret
-from deepgames.units.population import per_unit
-from deepgames.units.referee import Sets, referee, start_within
+from deepgames.units.player import Rule
+from deepgames.units.referee import Sets
 from deepgames.units.sets import ActionSet, Simplex
-from deepgames.units.trees import Inputs, OptState, Params
+from deepgames.units.trees import Inputs, OptState
 
-Actions = dict[str, Array]
+Actions = dict[str, PyTree[Array]]
 ByPlayer = Callable[[Actions, Inputs], Mapping[str, ArrayLike]]
-Metrics = dict[str, dict[str, Array]]  # {figure: {player: value}}
+Metrics = dict[str, dict[str, PyTree[Array]]]  # {figure: {player: value}}
 
 
-class CircadianState(NamedTuple):
-    """`params` is each player's action. The rest is private."""
+def _as_action(name: str, given: PyTree) -> PyTree[Array]:
+    """A plain list of numbers is a vector, and so is an action that is one number."""
 
-    params: Actions
-    links: OptState  # of the chain: regret's sums, the players, and the projection
-    key: Array
-    rounds: Array
+    def is_vector(node: object) -> bool:
+        is_plain = isinstance(node, list | tuple) and type(node) in (list, tuple)
+        return is_plain and all(np.isscalar(v) or getattr(v, "ndim", 1) == 0 for v in node)  # type: ignore[attr-defined]
+
+    try:
+        action = jax.tree.map(lambda leaf: jnp.asarray(leaf, float), given, is_leaf=is_vector)
+    except (TypeError, ValueError) as error:
+        raise ValueError(f"The action of {name!r} must hold only numbers: {error}") from error
+    if not optax.tree.size(action):
+        raise ValueError(f"The action of {name!r} holds no number.")
+    return jnp.atleast_1d(action) if isinstance(action, Array) else action
 
 
-def turns(in_turn: bool | Sequence[str], names: Collection[str]) -> list[list[str]]:
-    """The groups of players that move together, in their order within a round."""
-    if not in_turn:
-        return [list(names)]
-    if not isinstance(in_turn, Sequence):  # JAX sorts a dict's keys, so their own order is lost
-        return [[n] for n in sorted(names, key=lambda n: (len(n) if n.isdigit() else np.inf, n))]
-    if sorted(in_turn) != sorted(names):
-        raise ValueError(f"in_turn must list each of {list(names)} once, but got {list(in_turn)}.")
-    return [[name] for name in in_turn]
+def _division(actions: Actions, in_turn: bool | Sequence[str]) -> UnitLayout:
+    """Each player is a layer of one unit, whose vector is all the numbers of its action."""
+    layers = []
+    for name in sorted(actions):
+        leaves = zip(leaf_paths({name: actions[name]}), jax.tree.leaves(actions[name]), strict=True)
+        # A leaf's index is found again from its path, whenever the layout is used.
+        parts = [Leaf.of("leaf" if at == name else at, 0, at, value, ()) for at, value in leaves]
+        layers.append(LayerEntry(name, tuple(parts)))
+    return UnitLayout(
+        tuple(layers), (), tuple(n for group in turns(in_turn, actions) for n in group)
+    )
+
+
+def _on_vectors(tracker: Rule) -> Rule:
+    """A tracker knows layers by their names alone, so it is shown each action as one vector."""
+
+    def flat(actions: Actions) -> Actions:
+        return {name: ravel_pytree(action)[0] for name, action in actions.items()}
+
+    def update(grads: Actions, state: OptState, actions: Actions, **extra: Any) -> PyTree:
+        link = optax.with_extra_args_support(tracker)
+        return grads, link.update(flat(grads), state, flat(actions), **extra)[1]
+
+    return optax.GradientTransformationExtraArgs(
+        lambda actions: tracker.init(flat(actions)), update
+    )
 
 
 class CircadianGame:
     """A repeated game between named players, some of whom may sleep in a round. It has no network.
 
-    Each player's action is a vector, and its loss is convex in that action. In each round a
-    function called the alarm says who is awake. A sleeping player has no loss and does not learn.
+    Each player's action is a vector, or any pytree of arrays, whose numbers count as one vector.
+    Its loss is convex in that action. In each round a function called the alarm says who is awake.
+    A sleeping player has no loss and does not learn.
     `dg.true_regret` gives regret in these losses. `dg.waking_regret` and `dg.equilibrium` read the
     game's state, and are about the losses' tangents, so they can be larger.
 
@@ -90,16 +128,12 @@ class CircadianGame:
         in_turn: bool | Sequence[str] = False,
         track: Sequence[optax.GradientTransformation] = (),
     ) -> None:
-        if not isinstance(in_turn, bool | list | tuple):
-            raise ValueError(
-                f"in_turn must be True, False or a list of names, but got {in_turn!r}."
-            )
+        require_order(in_turn)
         check_early(player, within, bool(in_turn))
         self.losses, self.player, self.within, self.alarm = losses, player, within, alarm
         self.in_turn = in_turn
         self.payoffs: list[Array] | None = None  # of a finite game
-        self._watchers = list(track)
-        self._population = per_unit(player)
+        self.track = tuple(map(_on_vectors, track))
 
     @classmethod
     def finite(
@@ -138,7 +172,7 @@ class CircadianGame:
 
         def losses(actions: Actions, _: Inputs) -> dict[str, Array]:
             wanted = {str(i): (moves,) for i, moves in enumerate(tables[0].shape)}
-            if (given := {name: action.shape for name, action in actions.items()}) != wanted:
+            if (given := jax.tree.map(jnp.shape, actions)) != wanted:
                 raise ValueError(f"The payoffs need actions of shapes {wanted}, but got {given}.")
             joint = jnp.ones(())
             for name in wanted:
@@ -152,35 +186,25 @@ class CircadianGame:
 
     def action_sets(self, actions: Actions) -> dict[str, ActionSet | None]:
         """The set in which each player of `actions` plays, or None if it has none."""
-        return agreed_sets(
-            assign_players(self.player, roster(actions), actions), self.within, roster(actions)
-        )
+        layers = roster(actions, layout=_division(actions, False))
+        return agreed_sets(assign_players(self.player, layers, actions), self.within, layers)
 
-    def _links(self, actions: Actions) -> optax.GradientTransformationExtraArgs:
-        sets = self.action_sets(actions)
-        ledger = track_regret(within=sets)
-        return optax.chain(ledger, *self._watchers, self._population, referee(sets))
-
-    def init(
-        self, actions: Mapping[str, npt.ArrayLike], key: Array | None = None
-    ) -> CircadianState:
+    def init(self, actions: Mapping[str, PyTree], key: Array | None = None) -> GameState:
         """The state before the first round.
 
         Args:
             actions: {name: first action}. An action outside its set is brought inside.
             key: A random key, for players that are random.
         """
-        first = {name: jnp.atleast_1d(jnp.asarray(a, float)) for name, a in actions.items()}
-        if not_flat := [name for name, action in first.items() if action.ndim > 1]:
-            raise ValueError(f"The action of {not_flat[0]!r} must be a vector. Flatten it.")
-        if set(roster(first)) != set(first):
-            raise ValueError(f"Players need text names other than 'kernel', but got {list(first)}.")
-        turns(self.in_turn, first)  # it refuses a bad order
-        first = start_within(first, self.action_sets(first))
+        if not actions or not all(isinstance(n, str) and n not in ("", "kernel") for n in actions):
+            raise ValueError(
+                f"Players need text names other than 'kernel', but got {list(actions)}."
+            )
+        first = {name: _as_action(name, action) for name, action in actions.items()}
         key = jax.random.key(0) if key is None else key
-        return CircadianState(first, self._links(first).init(first), key, jnp.zeros((), jnp.int32))
+        return first_state(self, first, {}, key, _division(first, self.in_turn))
 
-    def step(self, state: CircadianState, context: Inputs = None) -> tuple[CircadianState, Metrics]:
+    def step(self, state: GameState, context: Inputs = None) -> tuple[GameState, Metrics]:
         """Play one round.
 
         Args:
@@ -192,27 +216,39 @@ class CircadianGame:
             sleeping player's loss is 0. If players take turns, each meets the "next_actions" of
             those before it, which are given too. Its alarm and its loss are those of that meeting.
         """
-        actions, links = state.params, self._links(state.params)
-        key = jax.random.fold_in(state.key, state.rounds)
-        awake = {name: jnp.array(False) for name in actions}
-        grads, losses, current = jax.tree.map(jnp.zeros_like, actions), {}, actions
-        for movers in turns(self.in_turn, actions):
-            alarm = self._who_is_awake(current, context)
-            for name in movers:
-                both = jax.value_and_grad(self.own_loss)(actions[name], name, current, context)
-                awake[name] = alarm[name]
-                losses[name], grads[name] = (jnp.where(awake[name], value, 0) for value in both)
-            # Each turn starts again from the round's first state, with the gradients known so far.
-            # So every player and every sum advances once, and the last turn gives the whole round.
-            flags = {name: flag[None] for name, flag in awake.items()}
-            updates, after = links.update(grads, state.links, actions, awake=flags, key=key)
-            moved: Params = optax.apply_updates(actions, updates)
-            current = current | {name: moved[name] for name in movers}
-        metrics = {"actions": actions, "awake": awake, "loss": losses}
-        metrics |= {"next_actions": current} if self.in_turn else {}
-        return CircadianState(
-            current, after, state.key, optax.safe_increment(state.rounds)
-        ), metrics
+        chain, names = links_of(self, state), state.division.order
+        if self.in_turn:
+
+            def look(now: GameState, name: str) -> Observation:
+                return self._observe(now.params, context, [name])
+
+            moved, views = move_in_turn(chain, look, state, look(state, names[0]))
+            met = {name: observed for name, (_, observed) in views.items()}
+        else:
+            met = dict.fromkeys(names, self._observe(state.params, context, names))
+            moved = move_at_once(chain, state, met[names[0]])
+        metrics = {
+            "actions": state.params,
+            "awake": {name: met[name].awake[name][0] for name in names},
+            "loss": {name: met[name].loss[name] for name in names},
+        }
+        metrics |= {"next_actions": moved.params} if self.in_turn else {}
+        shares = {name: met[name].seen.shares[name] for name in names}
+        return counted(moved, jnp.float32(1), shares), metrics
+
+    def _observe(self, actions: Actions, context: Inputs, movers: Sequence[str]) -> Observation:
+        """Players other than the `movers` count as asleep."""
+        alarm = self._who_is_awake(actions, context)
+        awake = {name: (alarm[name] & (name in movers))[None] for name in actions}
+        grads, losses = jax.tree.map(jnp.zeros_like, actions), {}
+        for name in movers:
+            both = jax.value_and_grad(self.own_loss)(actions[name], name, actions, context)
+            # A sleeper's loss may be NaN.
+            losses[name], grads[name] = optax.tree.where(
+                alarm[name], both, optax.tree.zeros_like(both)
+            )
+        seen = Seen(awake, optax.tree.cast(awake, jnp.float32), {}, {}, {}, {}, {})
+        return Observation(losses, grads, awake, seen, {}, jnp.float32(1), {}, context, None, None)
 
     def _who_is_awake(self, actions: Actions, context: Inputs) -> dict[str, Array]:
         rung = dict(self.alarm(actions, context)) if self.alarm else {}
@@ -220,16 +256,18 @@ class CircadianGame:
             raise ValueError(f"alarm: {unknown('player', strangers[0], actions)}")
         return {name: jnp.asarray(rung.get(name, True), bool).reshape(()) for name in actions}
 
-    def own_loss(self, action: Array, name: str, actions: Actions, context: Inputs = None) -> Array:
+    def own_loss(
+        self, action: PyTree, name: str, actions: Actions, context: Inputs = None
+    ) -> Array:
         """The loss of the player `name` if it played `action`, and the others played `actions`."""
         losses = self.losses(actions | {name: action}, context)
         if name not in losses or jnp.size(losses[name]) != 1:
             raise ValueError(f"losses must give one number for each of {list(actions)}.")
-        return jnp.asarray(losses[name], action.dtype).reshape(())
+        return jnp.asarray(losses[name], jax.tree.leaves(action)[0].dtype).reshape(())
 
     def play(
-        self, state: CircadianState, contexts: Inputs = None, *, rounds: int | None = None
-    ) -> tuple[CircadianState, Metrics]:
+        self, state: GameState, contexts: Inputs = None, *, rounds: int | None = None
+    ) -> tuple[GameState, Metrics]:
         """Run `step` along the first axis of `contexts`, or for `rounds`. Metrics are stacked."""
         if contexts is None and rounds is None:
             raise ValueError("play needs contexts or rounds, to know how long to go on.")

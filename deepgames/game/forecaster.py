@@ -9,7 +9,8 @@ import optax
 from jax import Array
 from jax.typing import ArrayLike
 
-from deepgames.game.circadian import CircadianGame, CircadianState
+from deepgames.game.circadian import CircadianGame
+from deepgames.game.state import GameState
 from deepgames.units.player import describe_early
 from deepgames.units.sets import ActionSet, Simplex
 from deepgames.units.trees import Inputs, Targets
@@ -87,17 +88,17 @@ class SleepyForecaster:
             track=track,
         )
 
-    def init(self, w: ArrayLike | Sequence[float], key: Array | None = None) -> CircadianState:
+    def init(self, w: ArrayLike | Sequence[float], key: Array | None = None) -> GameState:
         """The state before the first round, with weights `w`. `key` is for a random player."""
         return self.game.init({NAME: w}, key)
 
     def step(
         self,
-        state: CircadianState,
+        state: GameState,
         x: Inputs,
         y: Targets = None,
         specialists: ArrayLike | Sequence[int] | None = None,
-    ) -> tuple[CircadianState, dict[str, Array]]:
+    ) -> tuple[GameState, dict[str, Array]]:
         """Play one round.
 
         Args:
@@ -115,10 +116,10 @@ class SleepyForecaster:
 
     def play(
         self,
-        state: CircadianState,
+        state: GameState,
         xs: Inputs,
         ys: Targets = None,
         specialists: ArrayLike | None = None,
-    ) -> tuple[CircadianState, dict[str, Array]]:
+    ) -> tuple[GameState, dict[str, Array]]:
         """Run `step` along the first axis of `xs`, `ys` and `specialists`. Metrics are stacked."""
         return jax.lax.scan(lambda s, seen: self.step(s, *seen), state, (xs, ys, specialists))

@@ -3,7 +3,7 @@
 import functools
 import warnings
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import jax
 import jax.numpy as jnp
@@ -26,16 +26,15 @@ from deepgames.game.batches import (
 )
 from deepgames.game.monitoring import choices, teach_monitors
 from deepgames.game.rules import (
-    NOT_IN_TURN,
-    Links,
     Turns,
-    agreed_sets,
-    chain_of_links,
+    assignment_of,
     check_early,
+    counted,
+    first_state,
+    links_of,
     move_at_once,
     move_in_turn,
-    needs_reading,
-    players_in,
+    sets_of,
 )
 from deepgames.game.state import GameState, Observation, round_keys
 from deepgames.network.layer import (
@@ -49,17 +48,18 @@ from deepgames.reading.dividing import divide
 from deepgames.reading.observing import observe
 from deepgames.reading.reading import Found, require_scalar
 from deepgames.reading.trace import Trace
-from deepgames.units.assignment import Assignment, Players, assign_players, signals_of
+from deepgames.units.assignment import Players, signals_of
 from deepgames.units.checks import require_count
-from deepgames.units.description import without_descriptions
 from deepgames.units.layout import Overrides, Roles, Roster, path_names, roster
-from deepgames.units.population import require_fit_for
-from deepgames.units.referee import Sets, start_within
+from deepgames.units.referee import Sets
 from deepgames.units.sets import ActionSet
-from deepgames.units.stacks import packed
 from deepgames.units.stand_ins import evaluation_weights
-from deepgames.units.sums import Sum
 from deepgames.units.trees import Batch, Error, Inputs, Outputs, Params, Variables
+
+if TYPE_CHECKING:
+    from deepgames.game.teams import Teams
+
+Losses = Callable[[Params, PyTree, Array], Mapping[str, Array | tuple[Array, Array]]]
 
 
 def _check_pretrained(given: Params, fresh: Params) -> None:
@@ -173,13 +173,60 @@ class Game:
         """
         return cls(BareLoss(loss), lambda value, _: value, player, within, **options)
 
+    @staticmethod
+    def from_losses(
+        losses: Losses,
+        player: Any,
+        within: Sets = None,
+        in_turn: bool | Sequence[str] = False,
+        *,
+        steps: Mapping[str, int] | None = None,
+        average: bool | Callable[[Params], PyTree] = False,
+        **options: Any,
+    ) -> "Teams":
+        """A game between teams, each of which has its own weights and its own loss.
+
+        A unit's gradient, sleep and regret come from its team's loss. `init` needs `params`, as
+        {team: any pytree}, and a layer's name begins with its team's. `step` gives "loss" by team,
+        as each team met it in its first step of the round.
+
+        Args:
+            losses: takes all the weights, a batch and a random key, and gives {team: loss}. Each
+                is as for `from_loss`. Teams that take equally many steps are given the same keys.
+            player: as for `Game`, or a mapping by team or layer. Each team plays its own copy, so
+                a `whole` player, or one that is a function of the reading, sees one team.
+            within: as for `Game`, or a mapping by team or layer.
+            in_turn: whether teams move one after another, each seeing the moves before its own.
+                With True they go in the order of their names. A list of names gives another order.
+            steps: {team: its steps in a round}, which is 1 by default. They share the round's
+                batch, and each has a new key and counts as a round in that team's regret.
+            average: True to keep the mean of the weights over all rounds; or a function of the
+                weights, such as their policy, to keep its mean. `game.average(state)` gives it.
+            **options: `layout`, `roles`, `penalty`, `track` and `accumulate`, as for `from_loss`.
+                Their mappings may name teams too.
+
+        >>> def losses(w, batch, key):
+        ...     return {"a": w["a"] * w["b"], "b": -w["a"] * w["b"]}
+        >>> game = Game.from_losses(losses, optax.sgd(0.5), in_turn=True)
+        >>> state = game.init(jax.random.key(0), None, params={"a": 1.0, "b": 1.0})
+        >>> jax.tree.map(float, game.step(state, None)[0].params)
+        {'a': 0.5, 'b': 1.25}
+        """
+        from deepgames.game.teams import Teams  # which is made of games like this one
+
+        return Teams(losses, player, within, in_turn, steps, average, **options)
+
     def roster(self, state: GameState) -> Roster:
         """The layers and units that were read from the model when `state`'s game began."""
         return roster(state.params, layout=state)
 
     def action_sets(self, state: GameState) -> dict[str, ActionSet | None]:
         """The set in which each layer of `state` plays, or None if it has none."""
-        return agreed_sets(assignment_of(self, state), self.within, self.roster(state))
+        return sets_of(self, state)
+
+    def sides(self, state: GameState) -> list[tuple["Game", GameState]]:
+        """Each team's own game and state, against the others as they are. One loss makes one."""
+        return [(self, state)]
 
     def init(
         self,
@@ -217,23 +264,7 @@ class Game:
                 f"and their awake shares are unknown: {'; '.join(guessed[:3])}.",
                 stacklevel=2,
             )
-        layers = roster(params, layout=division)
-        state = GameState(
-            params=params,
-            collections=carried,
-            links={},
-            key=game_key,
-            rounds=jnp.zeros((), jnp.int32),
-            examples=Sum.zeros((), jnp.float32),
-            awake_examples=Sum.zeros((sum(own.units for own in layers.values()),), jnp.float32),
-            division=division,
-        )
-        if needs_reading(self.player):
-            check_early(players_in(self, state), self.within, self.in_turn)
-        require_fit_for(assignment_of(self, state), params)
-        params = start_within(params, self.action_sets(state), layout=division)
-        links = without_descriptions(links_of(self, state).init(params))
-        return state.replace(params=params, links=links)
+        return first_state(self, params, carried, game_key, division)
 
     def apply(self, state: GameState, x: Inputs) -> Outputs:
         """The network's outputs for the inputs `x`, in evaluation mode, at `state`.
@@ -325,20 +356,12 @@ class Game:
         Returns:
             The state after the round.
         """
-        moved = (
-            move_in_turn(links_of(self, state), self.observe, state, observed)[0]
-            if self.in_turn
-            else move_at_once(links_of(self, state), state, observed)
-        )
-        is_real = observed.examples > 0
-        after = moved.replace(
-            collections=observed.collections,
-            rounds=optax.safe_increment(state.rounds),
-            examples=state.examples.add(observed.examples),
-            awake_examples=state.awake_examples.add(
-                jnp.where(is_real, observed.examples * packed(observed.seen.shares), 0)
-            ),
-        )
+        if self.in_turn:
+            moved, _ = _layers_in_turn(self, state, observed)
+        else:
+            moved = move_at_once(links_of(self, state), state, observed)
+        is_real, moved = observed.examples > 0, moved.replace(collections=observed.collections)
+        after = counted(moved, observed.examples, observed.seen.shares)
         scopes = {own.scope for own in assignment_of(self, state).descriptions.values()}
         if observed.mask is None or (not state.collections and scopes == {"unit"}):
             return after
@@ -346,21 +369,18 @@ class Game:
         return jax.tree.map(lambda new, old: jnp.where(is_real, new, old), after, state)
 
 
-def assignment_of(game: Game, state: GameState) -> Assignment:
-    return assign_players(players_in(game, state), game.roster(state), state.params)
+def _layers_in_turn(game: Game, state: GameState, observed: Observation) -> tuple[GameState, Turns]:
+    def look(now: GameState, _: str) -> Observation:
+        return game.observe(now, observed.batch, observed.mask, moves=observed.moves)
 
-
-def links_of(game: Game, state: GameState) -> Links:
-    if game.in_turn and assignment_of(game, state).is_one_whole:
-        raise ValueError(NOT_IN_TURN)
-    return chain_of_links(players_in(game, state), game.within, game.track, state)
+    return move_in_turn(links_of(game, state), look, state, observed)
 
 
 def as_each_layer_saw_it(game: Game, state: GameState, batch: Batch, mask: Array | None) -> Turns:
     """The state and the observation on which each layer moves. They differ if layers take turns."""
     observed = game.observe(state, batch, mask)
     if game.in_turn:
-        return move_in_turn(links_of(game, state), game.observe, state, observed)[1]
+        return _layers_in_turn(game, state, observed)[1]
     return dict.fromkeys(observed.awake, (state, observed))
 
 

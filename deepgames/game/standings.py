@@ -1,16 +1,17 @@
 """Each unit's standing in a game so far."""
 
+from collections.abc import Sequence
+
 import jax
 import jax.numpy as jnp
 from jax import Array
 
-from deepgames.game.circadian import CircadianGame, CircadianState
+from deepgames.game.circadian import CircadianGame
 from deepgames.game.game import Game, require_game
-from deepgames.game.rules import players_in
+from deepgames.game.rules import Rules, assignment_of
 from deepgames.game.state import GameState
-from deepgames.units.assignment import assign_players
 from deepgames.units.description import Figure, Guarantee
-from deepgames.units.layout import layout_of, roster
+from deepgames.units.layout import roster
 from deepgames.units.ledger import (
     Account,
     accounts,
@@ -21,15 +22,20 @@ from deepgames.units.ledger import (
 )
 from deepgames.units.population import PopulationState, unit_axes
 from deepgames.units.stacks import unpacked
-from deepgames.units.trees import OptState, Tracked, find_states
+from deepgames.units.trees import OptState, find_states
 
 
-def guarantees(game: Game | CircadianGame, state: Tracked) -> dict[str, Guarantee | None]:
+def _sides(game: Game | CircadianGame, state: GameState) -> Sequence[tuple[Rules, GameState]]:
+    return [(game, state)] if isinstance(game, CircadianGame) else game.sides(state)
+
+
+def guarantees(game: Game | CircadianGame, state: GameState) -> dict[str, Guarantee | None]:
     """What each layer's player promises of its regret, if anything."""
-    found = assign_players(
-        players_in(game, state), roster(state.params, layout=layout_of(state, None)), state.params
-    ).descriptions
-    return {name: description.guarantee for name, description in found.items()}
+    return {
+        name: description.guarantee
+        for side in _sides(game, state)
+        for name, description in assignment_of(*side).descriptions.items()
+    }
 
 
 def _promised(
@@ -55,9 +61,7 @@ def _share(part: Array, whole: Array | int) -> Array:
     return jnp.where((part == whole) & (part > 0), 1, part / jnp.maximum(whole, 1))
 
 
-def standings(
-    game: Game | CircadianGame, state: GameState | CircadianState
-) -> dict[str, dict[str, Array]]:
+def standings(game: Game | CircadianGame, state: GameState) -> dict[str, dict[str, Array]]:
     """A table of figures for every unit of a game so far. One that does not apply is NaN.
 
     Args:
@@ -85,19 +89,24 @@ def standings(
     """
     if not isinstance(game, CircadianGame):
         require_game(game, "standings")
-    weights = roster(state.params, layout=layout_of(state, None)).split(state.params)
-    promises, table = guarantees(game, state), {}
-    if isinstance(state, GameState):
-        shares = _share(state.awake_examples.value, state.examples.value)
-        awake_shares = unpacked(shares, {name: w.shape[1] for name, w in weights.items()})
-    played = find_states(state, PopulationState)[0].by_layer() if any(promises.values()) else {}
+    promises = guarantees(game, state)
+    tables = [_table(side, promises) for _, side in _sides(game, state)]
+    return {name: figures for table in tables for name, figures in table.items()}
+
+
+def _table(state: GameState, promises: dict[str, Guarantee | None]) -> dict[str, dict[str, Array]]:
+    weights, table = roster(state.params, layout=state).split(state.params), {}
+    shares = _share(state.awake_examples.value, state.examples.value)
+    awake_shares = unpacked(shares, {name: w.shape[1] for name, w in weights.items()})
+    played = (
+        find_states(state, PopulationState)[0].by_layer() if any(map(promises.get, weights)) else {}
+    )
     for name, account in accounts(state).items():
         bound, bounded = _promised(promises[name], account, played.get(name), weights[name])
-        wake_rate = _share(account.rounds, state.rounds)
         table[name] = {
             "waking_rounds": account.rounds,
-            "wake_rate": wake_rate,
-            "awake_share": awake_shares[name] if isinstance(state, GameState) else wake_rate,
+            "wake_rate": _share(account.rounds, state.rounds),
+            "awake_share": awake_shares[name],
             "regret": external_regret(account),
             "no_regret_rate": no_regret_rate(account),
             "relative_regret": regret_multiple(account),

@@ -5,6 +5,7 @@ from typing import Any
 import jax
 from flax import struct
 from jax import Array
+from jaxtyping import PyTree
 
 from deepgames.network.layer import Moves
 from deepgames.units.alarm import Seen
@@ -45,7 +46,7 @@ class Observation(struct.PyTreeNode):
     """What a round shows before anybody moves. It is a pytree, and `replace` gives a changed copy.
 
     Attributes:
-        loss: the mean error over the batch.
+        loss: the mean error over the batch; or in a game of teams, {team: its loss}.
         grads: the gradients that the players will be given, with penalties and sown losses.
         awake: for each layer, a flag for each unit.
         seen: the shares awake, and whatever of the layers' inputs and δ the players ask for.
@@ -54,7 +55,7 @@ class Observation(struct.PyTreeNode):
             Their form may change.
     """
 
-    loss: Array
+    loss: PyTree[Array]
     grads: Updates
     awake: dict[str, Array]
     seen: Seen

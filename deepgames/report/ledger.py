@@ -10,7 +10,7 @@ import numpy as np
 import pandas as pd
 from numpy.typing import ArrayLike
 
-from deepgames.game.circadian import CircadianGame, CircadianState
+from deepgames.game.circadian import CircadianGame
 from deepgames.game.game import Game
 from deepgames.game.standings import guarantees, standings
 from deepgames.game.state import GameState
@@ -33,8 +33,6 @@ from deepgames.units.ledger import (
 from deepgames.units.stacks import unpacked
 from deepgames.units.trees import Params, Tracked, find_states
 
-OF_A_GAME = GameState | CircadianState
-
 
 def _with_rounds(states: Any) -> Iterator[tuple[int | None, Tracked]]:
     """An optax state may itself be a tuple or a mapping, and then stands alone."""
@@ -53,7 +51,7 @@ def _with_rounds(states: Any) -> Iterator[tuple[int | None, Tracked]]:
                 "This state is a stack of several, as vmap or scan makes. Give each on its own, "
                 "as jax.tree.map(lambda leaf: leaf[i], stack)."
             )
-        yield int(state.rounds) if isinstance(state, OF_A_GAME) else rounds, state
+        yield int(state.rounds) if isinstance(state, GameState) else rounds, state
 
 
 @jax.jit
@@ -81,10 +79,12 @@ def _bare_standings(state: Tracked, rounds: int | None) -> dict[str, dict[str, A
         figures["wake_rate"] = figures["waking_rounds"] / rounds if rounds else unknown
         figures["weights"] = np.full(len(unknown), len(found[name].gradients.total))
     if isinstance(state, GameState) and rounds:
-        shares = state.awake_examples.value / state.examples.value
-        sizes = {name: len(figures["regret"]) for name, figures in table.items()}
-        for name, share in unpacked(shares, sizes).items():
-            table[name]["awake_share"] = np.asarray(share)
+        for side in find_states(state.links, GameState) or [state]:  # each team keeps its own count
+            shares = side.awake_examples.value / side.examples.value
+            sizes = {layer.name: layer.units for layer in side.division.layers}
+            for name, share in unpacked(shares, sizes).items():
+                table[name]["awake_share"] = np.asarray(share)
+                table[name]["wake_rate"] = table[name]["waking_rounds"] / int(side.rounds)
     return table
 
 
@@ -166,7 +166,7 @@ def write_ledger_report(
     history, state, rounds = list[Snapshot](), None, None
     of_game = None if game is None else jax.jit(functools.partial(standings, game))
     for count, (rounds, state) in enumerate(_with_rounds(states), 1):
-        if of_game and not isinstance(state, OF_A_GAME):
+        if of_game and not isinstance(state, GameState):
             raise ValueError("With game=, the states must be that game's, and not optax states.")
         table = jax.device_get(of_game(state)) if of_game else _bare_standings(state, rounds)
         layout = layout_of(state, layout)
@@ -177,7 +177,7 @@ def write_ledger_report(
     if state is None:
         raise ValueError("Give at least one state.")
     has_rounds, now = rounds is not None, history[-1]
-    _require_order(history, has_rounds)
+    _require_order(history, has_rounds and not isinstance(state, GameState))
     units = Units(
         now,
         history,
@@ -195,14 +195,14 @@ def write_ledger_report(
         units.bounds_on = {
             n: guarantee.kind for n, guarantee in guarantees(game, state).items() if guarantee
         }
-    if params is not None or isinstance(state, OF_A_GAME):
+    if params is not None or isinstance(state, GameState):
         units.weights = _weights(state.params if params is None else params, layout, state, now)
     if not has_rounds:
         units.notes.append(
             "A ledger does not count rounds, so wake rates are unknown and curves go by saved "
             "state. To add them, give the states as {rounds played: state}."
         )
-    if not isinstance(state, OF_A_GAME):
+    if not isinstance(state, GameState):
         units.notes.append("A ledger holds no awake shares, bounds or gaps.")
     if not order:
         units.notes.append("Layers are in the order of their names.")

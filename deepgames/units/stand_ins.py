@@ -25,9 +25,10 @@ def read_weights(
     `sees_a_tree(kept)` tells a whole player from those of a layer's units or matrix.
     """
     populations = find_states(state, PopulationState)
+    # Teams, and the parts of an `optax.partition`, each have a state, and may differ in scope.
+    for kept in find_states(state, (PopulationState, kind)):
+        params = params if isinstance(kept, PopulationState) else read(kept, params)
     if not find_states(populations, kind):
-        for kept in find_states(state, kind):  # there are several under `optax.partition`
-            params = read(kept, params)
         return params
     layers = roster(params, layout=layout_of(state, layout))
     groups = layers.group(params)

@@ -148,7 +148,8 @@ def convex(losses=lambda actions, _: actions, **options):
         ),
         (lambda: one_round(convex(alarm=lambda *_: {"z": True}), {"a": 0}), "Unknown player 'z'"),
         (lambda: one_round(convex(), {"a": [0, 0]}), "one number for each"),
-        (lambda: convex().init({"a": np.eye(2)}), "must be a vector"),
+        (lambda: convex().init({"a": {"w": "text"}}), "only numbers"),
+        (lambda: convex().init({"a": {}}), "holds no number"),
         (lambda: convex().play(convex().init({"a": 0})), "contexts or rounds"),
         (lambda: dg.SleepyForecaster(squared, p.ogd(0.1), abstain="agree"), "Simplex"),
         (lambda: dg.SleepyForecaster(squared, p.ogd(0.1), abstain="skip"), "'zero' or 'agree'"),
@@ -179,3 +180,29 @@ def test_standings_and_regret_in_hindsight_of_a_player_that_sleeps_in_some_round
     forecaster = dg.SleepyForecaster(lambda w, x, y: w @ x, dg.players.ogd(0.1))
     with pytest.raises(ValueError, match="SleepyForecaster. Pass its `game`"):
         dg.standings(forecaster, start)
+
+
+@pytest.mark.parametrize("in_turn", [pytest.param(False, marks=pytest.mark.slow), True])
+def test_a_tree_of_weights_plays_as_the_vector_of_its_numbers(in_turn):
+    def losses(a, b, c):
+        return {"a": jnp.sum((a - c * jnp.arange(5.0)) ** 2) + a[0] * b[0], "b": (b[0] - a[4]) ** 2}
+
+    def of_trees(w, c):
+        return losses(jnp.append(w["a"]["b"], w["a"]["w"][0].ravel()), w["b"], c)
+
+    contexts, found = np.linspace(-1, 1, 8, dtype=np.float32), []
+    tree = {"b": 0.5, "w": [np.array([[1.0, 2.0], [3.0, 4.0]])]}
+    for first, function in [
+        (tree, of_trees),
+        ([0.5, 1, 2, 3, 4], lambda w, c: losses(w["a"], w["b"], c)),
+    ]:
+        track = [dg.track_linear_regret()]
+        game = dg.CircadianGame(function, p.ogd(0.1), dg.L2Ball(2.0), in_turn=in_turn, track=track)
+        state, history = game.play(jax.jit(game.init)({"a": first, "b": 1.0}), contexts)
+        figures = jax.jit(lambda s, game=game: (dg.standings(game, s), dg.linear_regret(s)))(state)
+        best = dg.true_regret(game, history, contexts)["a"].upper if not in_turn else 0
+        found.append(
+            np.concatenate([np.ravel(v) for v in jax.tree.leaves((state.params, figures, best))])
+        )
+        assert isinstance(state.params["a"], dict) == (first is tree)
+    np.testing.assert_allclose(*found, rtol=1e-3, atol=1e-6)
