@@ -3,6 +3,7 @@
 import os
 import sys
 import textwrap
+from collections.abc import Collection
 from pathlib import Path
 from typing import Annotated
 
