@@ -4,7 +4,9 @@ import threading
 
 import jax
 import numpy as np
+import pandas as pd
 import pytest
+from jax.flatten_util import ravel_pytree
 
 from deepgames import lab
 from deepgames.lab.build.experiment import prepare
@@ -77,3 +79,16 @@ def test_a_run_keeps_its_kind_of_random_key(tmp_path):
     assert_same_run(tmp_path / "halves", tmp_path / "whole")
     with jax.default_prng_impl("unsafe_rbg"), pytest.raises(lab.BadInput, match="has a key<rbg>"):
         lab.resume(tmp_path / "halves", {"train.rounds": 9})
+
+
+def test_a_row_of_layers_has_the_norms_of_its_own_round(tmp_path):
+    def weights_after(rounds):
+        run = lab.run(CONFIG, {"train.rounds": rounds}, out=tmp_path / str(rounds))
+        return ravel_pytree(lab.load(run.folder).variables["params"])[0]
+
+    before, after = weights_after(5), weights_after(6)
+    rows = pd.read_csv(tmp_path / "6/layers.csv")
+    assert rows["round"].tolist() == [4, 6]
+    np.testing.assert_allclose(rows["step_norm"][1], np.linalg.norm(after - before), rtol=1e-5)
+    np.testing.assert_allclose(rows["weight_norm"][1], np.linalg.norm(before), rtol=1e-5)
+    np.testing.assert_allclose(rows["step_norm"] / rows["gradient_norm"], 0.01, rtol=1e-3)

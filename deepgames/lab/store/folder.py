@@ -164,6 +164,8 @@ def write_table(path: Path, table: pd.DataFrame) -> None:
 
 def append_rows(path: Path, table: pd.DataFrame) -> None:
     """A log grows in place. Resuming cuts it back to the size that its checkpoint has noted."""
+    if path.is_file() and path.stat().st_size:  # an earlier release may have begun it, with fewer
+        table = table.iloc[:, : len(pd.read_csv(path, nrows=0).columns)]
     with path.open("a", encoding="utf-8", newline="") as file:
         file.write(_csv(table, header=file.tell() == 0))
         file.flush()

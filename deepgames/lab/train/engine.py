@@ -20,6 +20,7 @@ from deepgames.lab.build.experiment import Experiment
 from deepgames.lab.config.flat_keys import Key, number_at, with_numbers
 from deepgames.lab.train import feeding
 from deepgames.lab.train.placement import Placement
+from deepgames.lab.train.summaries import round_norms
 from deepgames.players.combinators import average_play
 from deepgames.reading.observing import with_shares
 from deepgames.units.memory import size_in_bytes
@@ -325,6 +326,9 @@ class Engine:
 
     def standings(self, state: GameState) -> dict[str, dict[str, np.ndarray]]:
         return jax.device_get(self._call(standings, [state], brief=True))
+
+    def round_norms(self, state: GameState, before: PyTree) -> dict[str, np.ndarray]:
+        return jax.device_get(self._call(round_norms, [state, *before], brief=True))
 
     def evaluated(self, state: GameState) -> GameState:
         """The state with the weights that the network is to be judged by."""

@@ -18,7 +18,7 @@ from deepgames.lab.train.engine import Engine
 from deepgames.lab.train.feeding import CHUNK_ROUNDS
 from deepgames.lab.train.placement import device_copy, gathered, host_copy, on_any_host
 from deepgames.lab.train.recorder import Progress, Recorder
-from deepgames.lab.train.summaries import first_norms, known_movements
+from deepgames.lab.train.summaries import before_round, first_norms, known_movements
 
 OnProgress = Callable[[int, int, float], None]  # rounds played, rounds in all, online loss
 CHUNK_SECONDS = 1.0  # so that the bar moves, and a signal is answered, while rounds are slow
@@ -185,7 +185,20 @@ class _Group:
             self.confer(len(rounds) / (heard_at - began))
             return 0 if broken or self.must_stop or self.is_due else self.most
 
-        self.state, *_ = engine.play(self.state, self.clock, stop, self.most, on_chunk)
+        def play_until(end: int) -> bool:
+            self.state, *_ = engine.play(self.state, self.clock, end, self.most, on_chunk)
+            return not (broken or self.must_stop or self.is_due)
+
+        if stop not in (self.experiment.next_log(self.clock), self.experiment.rounds):
+            play_until(stop)
+        elif self.clock == stop - 1 or play_until(stop - 1):
+            # The round before a row is played alone and measured, so that no other pays for that.
+            before = jax.block_until_ready(host_copy(before_round(self.state)))
+            play_until(stop)
+            norms = engine.round_norms(self.state, device_copy(before, before))
+            for index, recorder in self.playing().items():
+                by_layer = engine.member(norms, index).items()
+                recorder.progress.round_norms = {name: row.tolist() for name, row in by_layer}
         return broken
 
     def confer(self, pace: float) -> None:

@@ -33,6 +33,7 @@ from deepgames.lab.train import summaries
 from deepgames.lab.train.engine import Evaluation
 from deepgames.lab.train.placement import device_copy, gathered, host_copy, is_writer
 from deepgames.lab.train.summaries import (
+    ROUND_NORMS,
     Best,
     Standings,
     follows_validation,
@@ -79,11 +80,13 @@ class Progress:
     best: Best = Best()
     best_figures: dict[str, float] = dataclasses.field(default_factory=dict)  # if it is kept
     first_norms: dict[str, float] = dataclasses.field(default_factory=dict)  # of layers' weights
+    round_norms: dict[str, list[float]] = dataclasses.field(default_factory=dict)  # of the last one
 
     def __post_init__(self) -> None:
         self.best = Best(*self.best)  # JSON gives it back as a list
 
     def count(self, losses: np.ndarray, sizes: np.ndarray) -> None:
+        self.round_norms = {}
         # One by one, so that the sum does not depend on where chunks end.
         for loss, size in zip(losses.tolist(), sizes.tolist(), strict=False):
             self.rounds += 1
@@ -156,6 +159,7 @@ class Recorder:
             {"round": now.rounds, "layer": name}
             | summaries.layer_figures(standings[name])
             | {"dead_on_validation": np.mean(dead[name]) if dead else np.nan}
+            | dict(zip(ROUND_NORMS, now.round_norms.get(name, [np.nan] * 3), strict=True))
             for name in self.experiment.players
         )
         examples = now.examples - now.logged_examples

@@ -6,18 +6,24 @@ import platform
 from typing import Any, NamedTuple
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 import pandas as pd
 
 from deepgames.analysis.movement import Suspect, layer_norms, movements, suspects
+from deepgames.game.game import Game
 from deepgames.game.standings import guarantees
+from deepgames.game.state import GameState
 from deepgames.lab.build.experiment import Experiment
 from deepgames.lab.config.bad_input import BadInput
 from deepgames.lab.config.schema import TrainConfig
 from deepgames.lab.store.results import layer_quantile
-from deepgames.units.trees import Params
+from deepgames.units.ledger import LedgerState, accounts
+from deepgames.units.sums import Sum, wide
+from deepgames.units.trees import Params, find_states
 
 Standings = dict[str, dict[str, np.ndarray]]
+ROUND_NORMS = ("gradient_norm", "step_norm", "weight_norm")
 
 
 def unit_table(
@@ -58,6 +64,32 @@ def layer_figures(units: dict[str, np.ndarray]) -> dict[str, Any]:
     }
 
 
+def before_round(state: GameState) -> tuple[Params, list[Sum]]:
+    """What `round_norms` needs of the state before the round: its weights, and Σ‖g‖² by unit."""
+    return state.params, [ledger.squares for ledger in find_states(state, LedgerState)]
+
+
+def round_norms(
+    game: Game, state: GameState, params: Params, squares: list[Sum]
+) -> dict[str, jax.Array]:
+    """Each layer's `ROUND_NORMS`, in the one round that led to `state`."""
+    layers, found = game.roster(state), {}
+    old, new = (
+        layers.group(jax.tree.map(lambda leaf: leaf.astype(wide(leaf.dtype)), weights))
+        for weights in (params, state.params)
+    )
+    ledgers = zip(find_states(state, LedgerState), squares, strict=True)
+    earlier = accounts([ledger._replace(squares=sums) for ledger, sums in ledgers])
+    for name, account in accounts(state).items():
+        then, now = earlier[name].squares, account.squares
+        # Part by part, so that a small gradient is not lost beside the sum of all before it.
+        gradient = ((now.total - then.total) - (now.excess - then.excess)).sum()
+        step = sum(jnp.square(b - a).sum() for a, b in zip(old[name], new[name], strict=True))
+        weights = sum(jnp.square(leaf).sum() for leaf in old[name])
+        found[name] = jnp.sqrt(jnp.stack([jnp.maximum(gradient, 0), step, weights]))
+    return found
+
+
 def network_figures(units: pd.DataFrame) -> dict[str, Any]:
     return {
         "zero_weights": np.average(units["zero_weights"], weights=units["weights"]),
@@ -69,8 +101,8 @@ def network_figures(units: pd.DataFrame) -> dict[str, Any]:
 
 def collapse_warnings(dead: dict[str, np.ndarray]) -> list[str]:
     return [
-        f"Every unit of layer {name} is dead: no training example wakes it, so nothing passes "
-        f"through it, and its low regret is no success. Try a smaller step."
+        f"Every unit of layer {name} is dead: none of the training examples that were scored wakes "
+        f"it, so nothing passes through it, and its low regret is no success. Try a smaller step."
         for name, flags in dead.items()
         if np.all(flags == 1)
     ]
