@@ -59,8 +59,9 @@ def spinner(text: str) -> contextlib.AbstractContextManager[object]:
 
 
 def show_sweep(results: pd.DataFrame) -> None:
-    show_table(formatting.sweep_table(summarise(results)))
-    say("Means over the seeds that finished, with 95% intervals. The best is by validation data.")
+    show_table(formatting.sweep_table(settings := summarise(results)))
+    verdict = formatting.sweep_verdict(settings)
+    say(f"Means over the seeds that finished, with 95% intervals. {verdict}".strip())
     say(f"Player: {'; '.join(results['player'].astype(str).unique())}.")
     say(f"Results are in {results.attrs['folder']}")
 
@@ -71,9 +72,9 @@ def _show_layers(run: Run) -> None:
     from deepgames.report.run import final_standings
     from deepgames.report.units import layer_table
 
-    if (standings := final_standings(read_run(run.folder))) is None:
+    if (standings := final_standings(record := read_run(run.folder))) is None:
         return
-    show_table(layer_table(standings, for_terminal=True))
+    show_table(layer_table(standings, for_terminal=True, is_sampled=bool(record.sample)))
     say(
         "Regret: the loss that a unit could have avoided with its best fixed weights,\n"
         "for each round in which it was awake, going by the gradients that it was given."

@@ -24,6 +24,7 @@ COLOURS = (
     "#14a8b8",
 )
 DASHES = ((), (6, 3), (1.5, 2.5))  # lengths of line and gap
+Shape = Literal["line", "dotted line", "steps", "bars", "stretches", "points", "stars", "crosses"]
 
 
 def style_of(index: int) -> dict[str, Any]:
@@ -42,7 +43,7 @@ class Series:
     colour: str = BLUE
     dash: tuple[float, ...] = ()
     band: tuple[ArrayLike, ArrayLike] | None = None
-    shape: Literal["line", "dotted line", "steps", "stars", "crosses"] = "line"
+    shape: Shape = "line"
 
     def __post_init__(self) -> None:
         self.x, self.y = _finite(self.x), _finite(self.y)
@@ -66,9 +67,14 @@ class Chart:
     log_x: bool = False
     fits_bands: bool = False  # otherwise the lines alone set the scale
     top: float | None = None  # values above this are off the scale
+    up: str = ""  # the vertical axis's name, where the title does not give it
+    log_y: bool | None = None  # by default, if the lines are positive and span widely
 
     def __post_init__(self) -> None:
         self.series = [one for one in self.series if np.isfinite(one.y).any()]
+        for one in self.series:
+            if self.is_share and one.band is not None:  # no share lies outside, so none is lost
+                one.band = np.clip(one.band[0], 0, 1), np.clip(one.band[1], 0, 1)
 
 
 @dataclasses.dataclass
@@ -108,6 +114,7 @@ class Report:
     savings: Sequence[Headline] = ()
     headline: Sequence[Headline] = ()
     units: Units | None = None
+    data: str = ""  # the name of what was trained on
 
     def __post_init__(self) -> None:
         self.sections = [section for section in self.sections if not section.is_empty]

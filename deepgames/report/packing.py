@@ -7,10 +7,11 @@ from typing import Any
 
 import numpy as np
 
+from deepgames.lab.store.folder import printable
 from deepgames.lab.store.history import Snapshot
 from deepgames.report.units import OVER_TIME, Units, layer_label, regret_kind
 
-BUDGET = 8_500_000  # bytes of the page, for all that is packed here
+BUDGET = 8_000_000  # bytes of the page, for all that is packed here
 FINE, COARSE = 16, 7  # bits kept of a float32's 23, for three digits and for two
 COUNTS = ("waking_rounds", "weights")
 SAMPLE = 2_000  # units from which the size of a history is estimated
@@ -87,9 +88,10 @@ def pack_units(units: Units) -> dict[str, Any]:
     """All that the page's scripts know of the units."""
     layers = []
     for name, count in units.now.layers.items():
-        layer: dict[str, Any] = {"name": layer_label(name), "count": count}
-        layer |= {
-            "player": units.players.get(name),
+        layer: dict[str, Any] = {
+            "name": printable(layer_label(name)),
+            "count": count,
+            "player": printable(units.players.get(name, "")),
             "boundOn": regret_kind(units.bounds_on.get(name)),
         }
         if (kept := units.weights.get(name)) is not None:
@@ -104,6 +106,7 @@ def pack_units(units: Units) -> dict[str, Any]:
         "layers": layers,
         "figures": _pack_figures(units.now.figures, FINE),
         "hasRounds": units.has_rounds,
+        "sample": units.sample,
         "gapNote": units.gap_note,
         "withoutHistory": units.without_history,
         "withoutWeights": units.without_weights,

@@ -6,6 +6,7 @@ from deepgames.lab.config.bad_input import BadInput
 from deepgames.lab.store.folder import create_folder, require_writable
 from deepgames.lab.store.results import RACE
 from deepgames.report.comparison import comparison_page
+from deepgames.report.figures import save_figures
 from deepgames.report.race import race_page
 from deepgames.report.reading import read_all
 from deepgames.report.rendering import write_page
@@ -49,7 +50,5 @@ def write_report(*folders: str | Path, out: str | Path | None = None, figures: b
         page = comparison_page(records, folder.resolve().name)
     path = write_page(page, folder / "report.html")
     if figures:
-        from deepgames.report.figures import save_figures  # matplotlib is slow to import
-
         save_figures(page, folder / "figures")
     return path

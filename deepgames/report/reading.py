@@ -5,7 +5,7 @@ import functools
 import io
 import json
 from collections.abc import Sequence
-from pathlib import Path
+from pathlib import Path, PurePath
 from typing import Any
 
 import numpy as np
@@ -21,9 +21,6 @@ from deepgames.lab.store.folder import (
     read_versioned,
     without_formulas,
 )
-from deepgames.lab.store.results import cell, result_row
-
-_NO_BEARING = ("seed", "certify.", "train.checkpoint_seconds", "train.tensorboard")
 
 
 @dataclasses.dataclass
@@ -34,7 +31,21 @@ class Record:
     config: dict[str, Any]  # by dotted key
     metrics: pd.DataFrame
     layers: pd.DataFrame
-    swept: dict[str, Any] | None = None
+    sweep: Path | None = None  # of which it is a member
+    swept: dict[str, Any] = dataclasses.field(default_factory=dict)
+
+    @property
+    def data_name(self) -> str:
+        given = self.config.get("data.path") or self.config.get("data.name") or ""
+        return PurePath(given).name if isinstance(given, str) else json.dumps(given)
+
+    @property
+    def sample(self) -> str:
+        """The training examples that were scored, in words, unless all were."""
+        most, count = self.config.get("data.evaluated"), self.summary["examples"]["train"]
+        if most is None or most >= count:
+            return ""
+        return f"a sample of {most:,} of the {count:,} training examples"
 
     def certificate(self) -> dict[str, Any] | None:
         path = self.folder / "certificate.json"
@@ -65,13 +76,13 @@ def _log(path: Path) -> pd.DataFrame:
         return pd.read_csv(io.StringIO(text), converters={"layer": _layer_name})
 
 
-def read_run(folder: Path, swept: dict[str, Any] | None = None) -> Record:
+def read_run(folder: Path) -> Record:
     summary, path = read_summary(folder), folder / "config.yaml"
     with blame(path, ValueError, OSError):
         text = path.read_text("utf-8")
     config = {".".join(key): value for key, value in flatten(parse_yaml(text, path)).items()}
     logs = _log(folder / "metrics.csv"), _log(folder / "layers.csv")
-    return Record(folder, summary, text, config, *logs, swept)
+    return Record(folder, summary, text, config, *logs)
 
 
 def read_all(folders: Sequence[Path]) -> list[Record]:
@@ -84,29 +95,9 @@ def read_all(folders: Sequence[Path]) -> list[Record]:
                 member_folders(folder), read_versioned(folder / MANIFEST)["members"], strict=True
             )
             records += [
-                read_run(at, m["swept"] if len(folders) == 1 else None) for at, m in members
+                dataclasses.replace(read_run(at), sweep=folder, swept=member["swept"])
+                for at, member in members
             ]
         else:
             records.append(read_run(folder))
     return records
-
-
-def results_of(records: Sequence[Record]) -> pd.DataFrame:
-    """A table like a sweep's results, in which runs that differ only in seed are one setting."""
-    keys = dict.fromkeys(k for r in records for k in r.config if not k.startswith(_NO_BEARING))
-    differing = [k for k in keys if len({json.dumps(r.config.get(k)) for r in records}) > 1]
-    rows, seen = [], set()
-    for record in records:
-        setting = {key: record.config[key] for key in differing if key in record.config}
-        setting = setting if record.swept is None else record.swept
-        name = (
-            ", ".join(f"{key}={cell(value)}" for key, value in setting.items()) or "as configured"
-        )
-        seed = record.config.get("seed", 0)
-        # A repeat of a seed is listed as a setting of its own. Counting it as a further seed would
-        # make the confidence interval too narrow.
-        if (name, seed) in seen:
-            name += f" (again: {record.folder})"
-        seen.add((name, seed))
-        rows.append(result_row({"setting": name}, seed, str(record.folder), record.summary))
-    return pd.DataFrame(rows)

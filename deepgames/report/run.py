@@ -8,12 +8,17 @@ import pandas as pd
 from deepgames.lab.certificate.headline import qualifiers
 from deepgames.lab.store.formatting import bracket, number, percent
 from deepgames.lab.store.history import Snapshot, read_snapshots, read_weights
+from deepgames.lab.store.results import layer_quantile
 from deepgames.report.content import BLUE, GREEN, ORANGE, Chart, Headline, Report, Section, Series
 from deepgames.report.curves import layer_sections, thinned
 from deepgames.report.reading import Record
-from deepgames.report.units import OVER_TIME, Units, layer_table
+from deepgames.report.units import OVER_TIME, Units, layer_label, layer_table
 
 Certificate = dict[str, Any]
+UNCERTIFIED = (
+    "Not yet certified. To learn whether a layer or a unit could still lower the loss, run "
+    "deepgames certify on this folder."
+)
 SAVINGS = {
     "could_have_saved": ("The best single unit could have saved, a round", "online_loss", "online"),
     "could_save_now": ("The best single unit could save now", "train_loss", "training"),
@@ -22,10 +27,18 @@ SAVINGS = {
 
 def savings(certificate: Certificate) -> list[Headline]:
     found, figures = [], certificate.get("headline") or {}
+    if figures.get("layer_could_save") is not None:
+        terms = [f"layer {figures['layer']}", "in the real network"]
+        if interval := figures.get("layer_could_save_interval"):
+            terms.append(f"95% interval {bracket(*interval)}")
+        value = number(figures["layer_could_save"])
+        found.append(Headline("The best move found for a layer saves", value, "; ".join(terms)))
     for key, (label, loss, kind) in SAVINGS.items():
         if key in figures:
             value = bracket(figures.get(f"{key}_at_least"), figures[key])
             terms = qualifiers(figures, key)
+            if by := figures.get(f"{key}_by"):
+                terms.insert(0, f"the lower end is {layer_label(by['layer'])} unit {by['unit']}'s")
             terms += ["with gates held fixed", f"{kind} loss is {number(figures.get(loss))}"]
             found.append(Headline(label, value, "; ".join(terms)))
     return found
@@ -51,6 +64,7 @@ LOSSES = {
     "online_loss": ("online", ORANGE),
     "validation_loss": ("validation", GREEN),
 }
+QUANTILES = {"regret_p10": 0.1, "regret_median": 0.5, "regret_p90": 0.9}
 FROM_UNITS_CSV = (
     *OVER_TIME,
     *("relative_regret", "wake_rate", "awake_share", "weights", "zero_weights", "norm", "dead"),
@@ -58,14 +72,14 @@ FROM_UNITS_CSV = (
 )
 
 
-def _headline(summary: dict[str, Any]) -> list[Headline]:
+def _headline(summary: dict[str, Any], is_sampled: bool) -> list[Headline]:
     figures = {
         "Online loss": number(summary["online_loss"]),
         "Validation loss": number(summary["validation_loss"]),
         "Validation error": percent(summary["validation_error"], 2),
         "Test loss": number(summary["test_loss"]),
         "Test error": percent(summary["test_error"], 2),
-        "Dead units": percent(summary["dead_units"]),
+        "Units asleep on a sample" if is_sampled else "Dead units": percent(summary["dead_units"]),
         "Zero weights": percent(summary["zero_weights"]),
     }
     return [Headline(label, text) for label, text in figures.items() if text != "unknown"]
@@ -114,6 +128,7 @@ def _units(record: Record, certificate: Certificate | None) -> Units | None:
         },
         weights=read_weights(record.folder),
         images=record.first_layer(),
+        sample=record.sample,
         without_history="This folder keeps no history of single units.",
         without_weights="This folder keeps no weights for the report."
         if is_over
@@ -128,9 +143,31 @@ def _units(record: Record, certificate: Certificate | None) -> Units | None:
         now.figures.update(gaps(certificate, now.layers))
         if certificate["at_round"] != now.at:
             units.gap_note = f"as of round {certificate['at_round']:,}"
-    else:
-        units.notes.append("To add each unit's gap, run deepgames certify on the finished run.")
     return units
+
+
+def _layer_rows(record: Record, units: Units | None) -> pd.DataFrame:
+    """`layers.csv`. Formats 1 and 2 counted a unit that had not woken as one of regret 0.
+
+    So their quantiles are taken anew from the history, or else left out where that may be so.
+    """
+    rows = record.layers
+    if record.summary.get("first_format", record.summary["format"]) > 2 or not len(rows):
+        return rows
+    rows = rows.set_index(["round", "layer"])
+    all_woke = rows["wake_rate"] == 1
+    if units and not units.history:
+        ended = units.now.by_layer().items()
+        all_woke |= rows.index.isin([n for n, one in ended if one["waking_rounds"].all()], "layer")
+    rows.loc[~all_woke, list(QUANTILES)] = np.nan
+    for snapshot in units.history if units else ():
+        for name, one in snapshot.by_layer().items():
+            if (place := (snapshot.at, name)) in rows.index:
+                for column, at in QUANTILES.items():
+                    rows.loc[place, column] = layer_quantile(
+                        one["regret"], one["waking_rounds"], at
+                    )
+    return rows.reset_index()
 
 
 def run_page(record: Record) -> Report:
@@ -153,12 +190,15 @@ def run_page(record: Record) -> Report:
         )
     versions = ", ".join(f"{name} {version}" for name, version in summary["versions"].items())
     sections = _learning(record.metrics)
-    sections += layer_sections(record.layers, units.bounds_on if units else {})
+    sections += layer_sections(_layer_rows(record, units), units.bounds_on if units else {})
     if units:
-        text = "Medians are over the units that ever woke."
-        if "dead" in units.now.figures:
+        text = "Regrets are of the units that ever woke."
+        if units.sample:
+            text += f" A unit that sleeps on {units.sample} may still wake for others."
+        elif "dead" in units.now.figures:
             text += " A unit is dead if no training example wakes it."
-        sections.append(Section("Layers", text, table=layer_table(units.now)))
+        table = layer_table(units.now, is_sampled=bool(units.sample))
+        sections.append(Section("Layers", text, table=table))
     if certificate:
         sections.append(
             Section("Certificate", f"As of round {certificate['at_round']:,}.", sentences[1:])
@@ -167,14 +207,16 @@ def run_page(record: Record) -> Report:
         Section("Data", lines=summary["data_notes"]),
         Section("Config", f"On {summary['device']}, with {versions}.", code=record.config_text),
     ]
+    is_finished = summary["status"] == "finished"
     return Report(
         record.folder.resolve().name,
         f"{summary['player']}: {summary['status']}, {summary['rounds']:,} rounds, "
         f"{summary['train_seconds']:.1f} s of training",
         sections,
         warnings,
-        verdict=sentences[0] if sentences else "",
+        verdict=sentences[0] if sentences else UNCERTIFIED if is_finished else "",
         savings=savings(certificate) if certificate else [],
-        headline=_headline(summary),
+        headline=_headline(summary, bool(record.sample)),
         units=units,
+        data=record.data_name,
     )

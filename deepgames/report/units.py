@@ -36,6 +36,7 @@ class Units:
     bounds_on: dict[str, str] = dataclasses.field(default_factory=dict)
     weights: dict[str, KeptWeights] = dataclasses.field(default_factory=dict)
     images: np.ndarray | None = None  # of the first layer: [units, height, width, colours]
+    sample: str = ""  # the training examples on which "dead" was judged, unless that is all
     gap_note: str = ""
     without_history: str = ""  # what to say in place of each thing that is missing
     without_weights: str = ""
@@ -70,14 +71,14 @@ def _pooled(layers: dict[str, Figures], most: int) -> dict[str, Figures]:
 
 
 def _summed_up(units: Figures, key: str, how: str) -> float:
-    if how == "median":
-        return float(layer_quantile(units[key], units["waking_rounds"]))
+    if how in ("median", "max"):
+        return float(layer_quantile(units[key], units["waking_rounds"], 1 if how == "max" else 0.5))
     if how == "share of weights":  # the units of pooled layers may differ in size
         return float(np.average(units[key], weights=units.get("weights")))
     return float(getattr(np, how)(units[key]))
 
 
-def layer_table(now: Snapshot, *, for_terminal: bool = False) -> Table:
+def layer_table(now: Snapshot, *, for_terminal: bool = False, is_sampled: bool = False) -> Table:
     """It leaves out a column that is unknown, or has its usual value, in every row."""
     layers, columns = now.by_layer(), dict(_COLUMNS)
     if for_terminal:
@@ -93,5 +94,5 @@ def layer_table(now: Snapshot, *, for_terminal: bool = False) -> Table:
                 values = [_summed_up(units, key, how) for units in layers.values()]
             cells = [as_text(value) if np.isfinite(value) else "unknown" for value in values]
             if set(cells) not in ({"unknown"}, {usual}):
-                table[header] = cells
+                table["asleep on sample" if key == "dead" and is_sampled else header] = cells
     return Table(list(table), [list(row) for row in zip(*table.values(), strict=True)])

@@ -148,4 +148,10 @@ def test_a_sweep_marks_the_best_row_of_each_player(is_swept_whole):
     )
     runs[["online_loss", "validation_error", "test_loss", "test_error"]] = np.nan
     notes = [row[-1] for row in sweep_table(lab.summarise(runs)).rows]
-    assert notes == ["", "its player's best", "best", "", "1 diverged"]
+    assert notes == [
+        "",
+        "its player's lowest",
+        "lowest",
+        "",
+        "1 diverged",
+    ]  # one seed shows no more

@@ -26,6 +26,7 @@ class Page(html.parser.HTMLParser):
         self.tags.append(tag)
         self.open = "data" if ("id", "data") in attributes else tag
         self.links += [value for key, value in attributes if key in ("src", "href")]
+        self.links = [link for link in self.links if not link.startswith("#")]
 
     def handle_endtag(self, tag):
         self.open = None
@@ -36,6 +37,12 @@ class Page(html.parser.HTMLParser):
         elif self.open not in ("script", "style"):
             self.text += data
             self.headings += [data] * (self.open == "h2")
+
+    def series(self, title):
+        """Those of the first chart with that title, by label."""
+        charts = (chart for section in self.data["charts"] for chart in section)
+        chart = next(chart for chart in charts if chart["usermeta"]["title"] == title)
+        return {series["label"]: series for series in chart["data"][0]["values"]}
 
     def figure(self, key):
         return unpacked(self.data["units"]["figures"][key])[0]

@@ -6,10 +6,11 @@ import re
 import shutil
 from pathlib import Path
 
-import matplotlib.image
 import numpy as np
 import pandas as pd
 import pytest
+import yaml
+from PIL import Image
 from playwright.sync_api import expect, sync_playwright
 
 from deepgames.lab.store.history import KeptWeights, Snapshot
@@ -17,7 +18,7 @@ from deepgames.report import packing, write_report
 from deepgames.report.content import Chart, Report, Section, Series
 from deepgames.report.rendering import write_page
 from deepgames.report.units import Units, layer_table
-from tests.report.pages import MARKUP, certify, edit_json
+from tests.report.pages import MARKUP, Page, certify, edit_json
 
 CHROMIUM = shutil.which("chromium") or shutil.which("chromium-browser")
 OFFLINE = ["--disable-background-networking", "--disable-component-update", "--disable-sync"]
@@ -41,7 +42,9 @@ def visit(browser):
     tab.on("console", lambda message: complaints.append(message.text))
     tab.on("pageerror", lambda error: complaints.append(error.stack))
     tab.on("dialog", lambda dialog: (complaints.append(dialog.message), dialog.dismiss()))
-    tab.on("request", lambda request: request.url in opened or complaints.append(request.url))
+    tab.on(
+        "request", lambda asked: asked.url.split("#")[0] in opened or complaints.append(asked.url)
+    )
 
     def visit(path, width=1280):
         opened.add(path.as_uri())
@@ -93,16 +96,19 @@ def listed(tab):
 
 def tooltip(tab, plot, across):
     """What a reader sees, on pointing so far across a chart."""
-    area = plot.locator(".u-over")
-    area.hover(position={"x": across * area.bounding_box()["width"], "y": 20})
+    expect(plot.locator("svg")).to_be_visible()
+    plot.scroll_into_view_if_needed()
+    tab.evaluate("new Promise(requestAnimationFrame)")  # scrolling hides a tooltip
+    area = plot.locator(".role-frame > g > .background").first.bounding_box()
+    tab.mouse.move(area["x"] + across * area["width"], area["y"] + 20)
     return tab.locator("#tooltip").inner_text()
 
 
 def squares(tab):
     """The colours of the first layer's squares, which are 40 pixels apart."""
     url = tab.locator("#map canvas").first.evaluate("canvas => canvas.toDataURL()")
-    image = matplotlib.image.imread(io.BytesIO(base64.b64decode(url.partition(",")[2])))
-    return (255 * image[9, 9:160:40]).round().tolist()
+    image = Image.open(io.BytesIO(base64.b64decode(url.partition(",")[2])))
+    return np.asarray(image)[9, 9:160:40].tolist()
 
 
 def test_units_are_sorted_filtered_and_coloured(visit, small):
@@ -124,7 +130,72 @@ def test_units_are_sorted_filtered_and_coloured(visit, small):
     tab.fill("#search", "ENCODER")
     assert listed(tab) == [4] and tab.locator(".layer:visible").count() == 1
     tab.fill("#search", "no such layer")
-    assert tab.inner_text("#count") == "No unit matches."
+    assert tab.inner_text("#count") == tab.inner_text("#unit") == "No unit matches."
+    tab.get_by_role("button", name="Clear filters").click()
+    assert listed(tab) == [0, 1, 2, 3, 4] and tab.is_disabled("#clear")
+
+
+def test_the_panel_follows_the_list_and_back_restores_both(visit, small, sweep):
+    tab = visit(small)
+    tab.select_option("#order", "lowest")
+    expect(tab.locator("#unit h3")).to_have_text(f"{MARKUP}, unit 2")
+    tab.select_option("#measure", "awake_share")
+    tab.select_option("#subset", "slept")
+    expect(tab.locator("#unit h3")).to_have_text(f"{MARKUP}, unit 1")
+    tab.locator("#list tbody tr").nth(1).click()
+    visit(sweep / "report.html").go_back()
+    expect(tab.locator("#unit h3")).to_have_text(f"{MARKUP}, unit 2")
+    controls = [tab.input_value(f"#{name}") for name in ("measure", "order", "subset")]
+    assert controls == ["awake_share", "lowest", "slept"] and listed(tab) == [1, 2]
+
+
+def test_named_units_and_layers_are_links_and_can_be_searched_for(visit, tmp_path):
+    layers = {"out": 3, "dense1": 12, "dense10": 2}
+    figures = {"regret": np.arange(17.0), "waking_rounds": np.ones(17), "weights": np.ones(17)}
+    curves = Chart("Steps", "round", [Series(name, [1, 2], [1, 2]) for name in layers])
+    verdict = "Not settled: dense1 unit 11 stands out. So do layer out and dense10."
+    units = Units(Snapshot(1, layers, figures), [], "now")
+    page = Report("", "", [Section("Steps", charts=[curves])], verdict=verdict, units=units)
+    tab = visit(write_page(page, tmp_path / "report.html"))
+    links, top = tab.locator("#verdict a"), tab.locator("#unit h3")
+    assert links.all_inner_texts() == ["dense1 unit 11", "out", "dense10"]
+    links.nth(0).click()
+    expect(top).to_have_text("dense1, unit 11")
+    links.nth(1).click()
+    expect(top).to_have_text("out, unit 2")
+    expect(tab.locator('[data-charts] .mark-line path[opacity="0.12"]')).to_have_count(2)
+    tab.go_back()
+    expect(top).to_have_text("dense1, unit 11")
+    searches = {"dense1": 12, "dense": 14, "DENSE1, unit 1": 1, "dense 1": 2, "unit 2": 2}
+    for search, count in searches.items():
+        tab.fill("#search", search)
+        assert f"of {count} units" in tab.inner_text("#count")
+
+
+def test_charts_have_names_mark_log_scales_and_snap_the_cursor_to_a_point(visit, small):
+    tab = visit(small)
+    plot = tab.get_by_role("img", name="a chart against round, on a log scale. It shows </").first
+    expect(plot.get_by_text("log scale", exact=True)).to_be_visible()
+    assert tab.get_by_role("img", name="The unit's weights").get_by_text("log scale").count() == 0
+    assert tooltip(tab, plot, 0.8).startswith("round: 3")
+    cursor, line = (
+        plot.locator(part).first.bounding_box() for part in (".cursor", ".mark-line path")
+    )
+    assert cursor["x"] + 5 == pytest.approx(line["x"] + line["width"], abs=4)
+    assert cursor["y"] + 5 == pytest.approx(line["y"], abs=4)
+
+
+def test_a_phone_shows_the_sorted_column_and_says_how_many_layers_there_are(visit, tmp_path):
+    keys = "regret", "relative_regret", "wake_rate", "waking_rounds", "awake_share", "gap_upper"
+    now = Snapshot(1, {f"layer{at}": 1 for at in range(40)}, dict.fromkeys(keys, np.ones(40)))
+    page = Report("", "", [], units=Units(now, [], "now"))
+    tab = visit(write_page(page, tmp_path / "report.html"), width=360)
+    tab.select_option("#measure", "gap_upper")
+    column = tab.locator("th[aria-sort]").bounding_box()
+    assert column["x"] + column["width"] <= 360
+    tab.get_by_role("button", name="Show all 40 layers").click()
+    assert tab.locator(".layer:visible").count() == 40
+    assert tab.locator("#map").evaluate("map => map.scrollHeight <= map.clientHeight")
 
 
 def test_a_picked_unit_shows_its_regret_bound_sleep_and_weights(visit, small):
@@ -155,10 +226,10 @@ def test_legends_toggle_and_users_text_stays_text(visit, small):
     group.get_by_role("button", name="Show all 7").click()
     last = group.locator(".plot").nth(6)
     assert tooltip(tab, last, 0.5) == f"round: 2\nother: 1e+30\n{MARKUP}: 2"
-    before = last.locator("canvas").evaluate("canvas => canvas.toDataURL()")
+    expect(last.locator(".mark-line path")).to_have_count(2)
     group.get_by_role("button", name="other").click()
     assert tooltip(tab, last, 0.5) == f"round: 2\n{MARKUP}: 2"
-    assert last.locator("canvas").evaluate("canvas => canvas.toDataURL()") != before
+    expect(last.locator(".mark-line path")).to_have_count(1)
     group.get_by_role("button", name="other").click(modifiers=["Shift"])
     assert tooltip(tab, last, 0.5) == "round: 2\nother: 1e+30"
     assert tab.locator("img, script[src]").count() == 0
@@ -209,6 +280,30 @@ def test_a_runs_page_shows_what_its_folder_holds(visit, run):
     assert shown.startswith("round: 8") and f"online: {metrics['online_loss'][1]:.3g}" in shown
 
 
+def test_a_unit_that_only_a_sample_left_asleep_is_not_called_dead(visit, run):
+    pd.read_csv(run / "units.csv").assign(dead=True).to_csv(run / "units.csv", index=False)
+    assert "dead: no training example" in visit(write_report(run, figures=False)).inner_text(
+        "#unit"
+    )
+    config = yaml.safe_load((run / "config.yaml").read_text())
+    config["data"]["evaluated"] = 5
+    (run / "config.yaml").write_text(yaml.safe_dump(config))
+    text = visit(write_report(run, figures=False)).inner_text("body")
+    assert "nothing in a sample of 5 of the" in text and "dead" not in text.lower()
+
+
+def test_unlike_folders_are_named_by_folder_with_a_table_of_what_differs(visit, sweep, tmp_path):
+    other = Path(__file__).parents[1] / "fixtures/release-0.2/nprop"
+    tab = visit(write_report(other, sweep, out=tmp_path, figures=False), width=360)
+    names = tab.locator("#section-1 td:first-child").all_inner_texts()
+    assert names[:2] == ["1. nprop", "2. sweep: player.learning_rate=0.1"]
+    assert tab.inner_text("#data-name") == "on book.txt, images.npz"
+    assert "player.name\tnprop\togd" in tab.inner_text("#section-3")
+    assert tab.locator("#verdict").count() == 0  # their data differ
+    errors = Page(tmp_path / "report.html").series("Validation error")[names[1]]
+    assert min(errors["low"]) >= 0 and max(errors["high"]) <= 1
+
+
 def test_sweeps_diverged_runs_and_released_folders_open(visit, sweep, tmp_path):
     released = Path(__file__).parents[1] / "fixtures/release-0.1"
     tab = visit(sweep / "report.html")
@@ -223,4 +318,4 @@ def test_sweeps_diverged_runs_and_released_folders_open(visit, sweep, tmp_path):
     ):
         tab = visit(write_report(folder, out=tmp_path / str(at), figures=False))
         assert text in tab.inner_text("body")
-        assert tab.locator(".plot").count() == tab.locator(".plot canvas").count() > 0
+        assert tab.locator(".plot").count() == tab.locator(".plot svg").count() > 0

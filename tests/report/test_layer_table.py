@@ -20,7 +20,7 @@ def test_medians_are_over_units_that_woke_and_columns_that_say_nothing_are_left_
     assert table.headers == ["layer", "units", "median regret", "largest regret", "wake rate"]
     assert table.rows == [
         ["table", "5", "3", "4", "20.0%"],
-        ["asleep", "1", "unknown", "0", "0.0%"],
+        ["asleep", "1", "unknown", "unknown", "0.0%"],
     ]
 
 

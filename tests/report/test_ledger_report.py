@@ -39,7 +39,7 @@ def test_states_by_round_give_regret_sleep_weights_and_loss(states, report):
     np.testing.assert_allclose(page.figure("wake_rate"), [1, 2 / 3, 0], rtol=1e-5)
     weights = unpacked(page.data["units"]["layers"][0]["weights"]["values"])
     assert weights.tolist() == [[1, 0, 0, -1, 2, 0]]
-    (loss,) = page.data["charts"][0][0]["series"]
+    loss = page.series("Loss")["loss"]
     assert (loss["x"], loss["y"]) == ([1, 2, 3], [3, 2, 1.5])
     assert not {"awake_share", "bound", "gap_upper"} & set(page.data["units"]["figures"])
 

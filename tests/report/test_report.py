@@ -1,19 +1,25 @@
 """The page and its figures, from one small sweep whose members serve as runs too."""
 
+import base64
+import io
 import json
 import re
 import struct
 import subprocess
 import sys
 from pathlib import Path
+from xml.etree import ElementTree
 
 import numpy as np
 import pandas as pd
 import pytest
+from PIL import Image
+from scipy import stats
 from tensorboardX.proto.event_pb2 import Event
 
 from deepgames import lab
-from deepgames.report import comparison, curves, figures, write_report
+from deepgames.lab.store.formatting import sweep_table, sweep_verdict
+from deepgames.report import charts, comparison, curves, figures, vega, write_report
 from deepgames.report.content import Chart, Series
 from tests.report.pages import MARKUP, Page, certify, deepgames, edit_json, unpacked
 
@@ -27,8 +33,9 @@ def page_of(folder, **options):
 def test_a_runs_page_has_every_section_and_its_figures(run):
     certify(run)
     page = Page(write_report(run))
-    sections = ["Loss and error", "Regret", "Waking and sparsity", "Layers", "Certificate"]
-    assert page.headings == ["Units", *sections, "Data", "Config"]
+    curves = ["Loss and error", "Gradients and steps", "Regret", "Waking and sparsity"]
+    assert page.headings == ["Units", *curves, "Layers", "Certificate", "Data", "Config"]
+    assert "on images.npz" in page.text
     summary = json.loads((run / "summary.json").read_text())
     assert f"Test error{summary['test_error']:.2%}" in page.text
     assert "learning_rate: 0.1" in page.text
@@ -68,9 +75,7 @@ def test_a_layer_named_like_a_formula_keeps_its_name(run):
     for name in ("units.csv", "layers.csv"):
         (run / name).write_text((run / name).read_text().replace("hidden", "'=hidden"))
     page = page_of(run)
-    assert (
-        page.data["units"]["layers"][0]["name"] == page.data["charts"][1][0]["title"] == "=hidden"
-    )
+    assert page.data["units"]["layers"][0]["name"] == "=hidden" and page.series("=hidden")
 
 
 def test_gaps_are_unknown_where_the_certificate_gives_none(run):
@@ -121,50 +126,76 @@ def test_a_certificate_of_an_earlier_round_says_so(run):
 
 
 @pytest.mark.slow
-def test_the_page_alone_needs_no_matplotlib(run):
-    code = (
-        "import sys, pathlib; from deepgames.cli.common import show_report; "
-        "show_report(pathlib.Path(sys.argv[1]), figures=False); "
-        "sys.exit('matplotlib' in sys.modules)"
-    )
-    subprocess.run([sys.executable, "-c", code, run], check=True)
-    assert (run / "report.html").is_file() and not (run / "figures").exists()
+@pytest.mark.skipif(sys.platform != "linux", reason="Only Linux enforces the limit.")
+def test_under_a_limit_on_addresses_the_page_is_written_and_says_what_it_lacks(run, tmp_path):
+    command = 'ulimit -v 16000000; XDG_CACHE_HOME="$2" exec "$0" -m deepgames.cli report "$1"'
+    subprocess.run(["bash", "-c", command, sys.executable, run, tmp_path], check=True)
+    assert vega.NO_ENGINE in Page(run / "report.html").text
 
 
-def test_the_regret_figure_draws_the_logged_median_largest_and_bound(run):
+def test_the_layers_curves_are_of_the_logged_figures(run):
     layers = pd.read_csv(run / "layers.csv").assign(bound_max=9.0)
-    regret, _ = curves.layer_sections(layers, {"hidden": "ps_pred"})
-    drawn = {
-        line.get_label(): list(line.get_ydata())
-        for line in figures.draw(regret.charts).axes[0].lines
-    }
+    steps, regret, _ = curves.layer_sections(layers, {"hidden": "ps_pred"})
+    drawn = {series.label: list(series.y) for series in regret.charts[0].series}
     hidden = layers[layers["layer"] == "hidden"]
     assert drawn["median unit"] == hidden["regret_median"].tolist()
     assert drawn["largest"] == hidden["regret_max"].tolist()
     assert drawn["largest bound on PS-Pred regret"] == [9, 9, 9]
+    ratio, gradient, length, rate = (chart.series[0].y for chart in steps.charts)
+    np.testing.assert_allclose(ratio * hidden["weight_norm"], length)
+    np.testing.assert_allclose([gradient, length], hidden[["gradient_norm", "step_norm"]].T)
+    np.testing.assert_allclose(rate, 0.1, rtol=1e-4)  # the config's learning rate
+
+
+def test_the_layers_whose_steps_stand_out_are_named():
+    steps = {"a": 1, "fast": 30, "b": 2, "slow": 0.1, "frozen": 0, "norm/bias": 900}
+    rows = pd.DataFrame({"layer": list(steps), "step_norm": list(steps.values())})
+    rows = rows.assign(round=1, weight_norm=100, gradient_norm=1, units=[4] * 5 + [1])
+    ranked, still = curves._steps(dict(list(rows.groupby("layer"))), "").lines
+    assert "highest in layer fast (0.3) and lowest in layer slow (0.001)" in ranked
+    assert still == "Every step that was measured is 0 in layer frozen."
+
+
+def test_an_old_folders_medians_leave_out_units_that_never_woke(tmp_path):
+    folder = RELEASED.with_name("release-0.2") / "nprop"
+    units = pd.read_csv(folder / "units.csv").query("layer == 'tokens/embedding'")
+    woke = units["regret"][units["waking_rounds"] > 0]
+    assert len(woke) < len(units)
+    drawn = page_of(folder, out=tmp_path).series("tokens/embedding")["median unit"]
+    np.testing.assert_allclose(
+        [drawn[key][-1] for key in ("low", "y", "high")], woke.quantile([0.1, 0.5, 0.9]), 1e-4
+    )
 
 
 def test_no_panel_is_empty_and_a_flat_one_becomes_a_sentence(run):
     layers = pd.read_csv(run / "layers.csv").assign(zero_weights=0, dead_on_validation=np.nan)
     layers = layers.assign(wake_rate=1, awake_share=np.where(layers["layer"] == "hidden", 0.5, 1))
-    _, waking = curves.layer_sections(layers, {})
+    *_, waking = curves.layer_sections(layers, {})
     assert [(c.title, len(c.series)) for c in waking.charts] == [("Awake share so far", 1)]
     assert "Awake share so far: always 100% in 1 of 2 layers" in waking.lines[0]
     assert "exactly zero: always 0% in 2 of 2 layers" in waking.lines[0]
 
 
-def test_a_figures_ticks_do_not_overlap():
+def test_a_figure_has_every_shape_marks_log_scales_and_keeps_text_as_text():
     x = np.linspace(1e5, 2e6, 5)
-    spans = [1.5, 6, 90, 1e4, 1e60]
-    charts = [Chart(MARKUP, "round", [Series(MARKUP, x, np.geomspace(1, s, 5))]) for s in spans]
-    figure = figures.draw(charts)
-    figure.draw_without_rendering()
-    for axes in figure.axes:
-        for axis in (axes.xaxis, axes.yaxis):
-            low, high = axis.get_view_interval()
-            ticks = [t for t in axis.get_major_ticks() if low <= t.get_loc() <= high]
-            boxes = [tick.label1.get_window_extent().padded(2) for tick in ticks]
-            assert len(boxes) >= 2 and all(box.count_overlaps(boxes) == 1 for box in boxes)
+    spans = [1.5, 6, 90, 1e4, 1e300]
+    drawn = [Chart(MARKUP, "round", [Series(MARKUP, x, np.geomspace(1, s, 5))]) for s in spans]
+    shapes = [Series(shape, [1, 2, 3], [1, 9, 99], shape=shape) for shape in charts.SHAPES]
+    (svg,) = vega.as_svg([charts.sheet_spec([*drawn, Chart("shapes", "x", shapes)])])
+    root = ElementTree.fromstring(svg)
+    texts = list(root.itertext())
+    assert texts.count("log scale") == 4 and MARKUP in texts and "NaN" not in svg
+    for group in root.iterfind(".//*[@class='mark-text role-axis-label']"):
+        assert sum(bool(label.text) and label.get("opacity") != "0" for label in group) >= 2
+    symbols = root.iterfind(".//*[@class='mark-symbol role-mark']")
+    assert sum(map(len, symbols)) == 5 * 3  # of the eight shapes, five have them
+
+
+def test_the_sheet_of_weights_has_a_tile_for_each_unit_in_red_and_blue():
+    svg = figures.weights_sheet(np.array([[2.0, -2], [0, 0]]).reshape(2, 1, 2, 1))
+    png = base64.b64decode(re.search('base64,([^"]+)', svg)[1])
+    red, blue, *rest = np.asarray(Image.open(io.BytesIO(png)))[0].tolist()
+    assert (red, blue, rest) == ([207, 52, 52], [31, 111, 180], [[255] * 3] * 4)
 
 
 def test_a_diverged_run_says_so(sweep, tmp_path):
@@ -209,7 +240,7 @@ def test_a_sweep_ends_with_a_comparison_of_its_settings(swept):
     assert all(text in printed for text in ("±", "2 diverged"))
     assert re.search(r"^ *0\.1 .* best *$", printed, re.MULTILINE)
     page = Page(sweep / "report.html")
-    assert (sweep / "report.html").read_text().count("<td>best</td>") == 1
+    assert "The best setting is player.learning_rate=0.1." in page.text
     assert page.headings == ["Results", "Comparison", "Config of the first run"]
     for text in ("4 runs in 2 settings", "player.learning_rate=0.1", "2 diverged"):
         assert text in page.text
@@ -218,12 +249,49 @@ def test_a_sweep_ends_with_a_comparison_of_its_settings(swept):
 
 def test_curves_are_means_over_seeds_by_rounds_and_by_seconds(sweep):
     runs = [pd.read_csv(sweep / f"members/000{index}/metrics.csv") for index in (0, 1)]
-    mean, figure = (runs[0] + runs[1]) / 2, figures.draw(comparison.curves({"both": runs}).charts)
-    for axes, x in zip(figure.axes, ("round", "seconds"), strict=False):
-        np.testing.assert_allclose(axes.lines[0].get_xydata(), mean[[x, "online_loss"]])
-        band = axes.collections[0].get_paths()[0].vertices[:, 1]
-        half = 12.7062 * (runs[0] - runs[1])["online_loss"].abs() / 2  # Student's t, 1 df
-        assert band.max() == pytest.approx((mean["online_loss"] + half).max(), rel=1e-5)
+    mean, drawn = (runs[0] + runs[1]) / 2, comparison.curves({"both": runs}).charts
+    half = 12.7062 * (runs[0] - runs[1])["online_loss"].abs() / 2  # Student's t, 1 df
+    for chart, x in zip(drawn, ("round", "seconds"), strict=False):
+        (series,) = chart.series
+        np.testing.assert_allclose([series.x, series.y], mean[[x, "online_loss"]].T)
+        np.testing.assert_allclose(series.band[1], mean["online_loss"] + half, rtol=1e-5)
+
+
+def settings(*errors):
+    rows = [
+        {"rate": rate, "seed": seed, "validation_error": error, "validation_loss": 1}
+        for rate, by_seed in enumerate(errors)
+        for seed, error in enumerate(by_seed)
+    ]
+    return lab.summarise(pd.DataFrame(rows).assign(online_loss=1, test_loss=1, test_error=0.5))
+
+
+@pytest.mark.parametrize(
+    ("errors", "notes", "verdict"),
+    [
+        ([[0.1, 0.2, 0.3], [0.15, 0.251, 0.349]], ["best", ""], "The best setting is rate=0."),
+        ([[0.1, 0.2, 0.3], [0.3, 0.2, 0.2], [0.9] * 3], ["lowest", "tied", ""], "from 1 other"),
+        ([[0.1, 0.3], [0.11, 0.31]], ["lowest", "tied"], "No setting is clearly best."),
+        ([[0.1], [0.9]], ["lowest", ""], "one seed cannot show"),
+    ],
+)
+def test_a_setting_is_best_only_if_the_seeds_tell_it_from_the_rest(errors, notes, verdict):
+    table = settings(*errors)
+    assert [row[-1] for row in sweep_table(table).rows] == notes
+    assert verdict in sweep_verdict(table)
+
+
+def test_a_clear_lead_is_that_of_a_paired_t_test():
+    draws = np.random.default_rng(0).normal([[0.3], [0.33]], 0.02, (20, 2, 4))
+    expected = [stats.ttest_rel(*errors).pvalue < 0.05 for errors in draws]
+    assert [settings(*errors)["clear_lead"].any() for errors in draws] == expected
+    assert 3 < sum(expected) < 17
+
+
+def test_an_interval_of_errors_stays_between_none_and_all():
+    rows = sweep_table(settings([0.2, 0.34], [0.02, 0.03], [0.5, 0.51])).rows
+    cells = ["27.00% (0.0% to 100.0%)", "2.50% (0.0% to 8.9%)", "50.50% ± 6.35%"]
+    assert [row[3] for row in rows] == cells
 
 
 def test_runs_are_compared_by_the_keys_in_which_they_differ(sweep, run, tmp_path):
@@ -233,9 +301,9 @@ def test_runs_are_compared_by_the_keys_in_which_they_differ(sweep, run, tmp_path
     others = [sweep / "members/0000", sweep / "members/0001"]
     assert deepgames("report", run, *others, "--out", tmp_path / "out").exit_code == 0
     page = Page(tmp_path / "out/report.html")
-    for text in ("3 runs in 2 settings", f"player.name={MARKUP}", "not all have the same data"):
+    for text in ("3 runs in 2 settings", f"player.name{MARKUP}ogd", "not all have the same data"):
         assert text in page.text
-    assert "img" not in page.tags
+    assert "img" not in page.tags and "lowest" not in page.text.partition("Comparison\n")[0]
 
 
 def test_what_is_not_a_run_is_refused(run, tmp_path):

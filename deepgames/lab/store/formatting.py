@@ -71,8 +71,13 @@ def sweep_table(settings: pd.DataFrame) -> Table:
         return with_interval(row[figure], row[f"{figure}_ci"], figure.endswith("error"))
 
     def note(row: Row) -> str:
+        word = "best" if row["clear_lead"] else "lowest"
+        if row["best"]:
+            return word
+        if row["tied_with_best"]:
+            return "tied"
         if row["best_of_player"]:
-            return "best" if row["best"] else "its player's best"
+            return f"its player's {word}"
         return f"{row['diverged']} diverged" if row["diverged"] else ""
 
     rows = [
@@ -85,10 +90,31 @@ def sweep_table(settings: pd.DataFrame) -> Table:
     )
 
 
+def sweep_verdict(settings: pd.DataFrame) -> str:
+    """Whether any setting is best, from the frame of `summarise`."""
+    if len(settings) < 2 or not settings["best"].any():
+        return ""
+    (row,) = settings[settings["best"]].to_dict("records")
+    keys = settings.columns[: settings.columns.get_loc("seeds")]
+    name = ", ".join(str(row[key]) if key == "setting" else f"{key}={row[key]}" for key in keys)
+    figure = "validation loss" if pd.isna(row["validation_error"]) else "validation error"
+    if (settings["finished"] == settings["seeds"]).sum() == 1:
+        return f"The best setting is {name}. It is the only one whose seeds all finished."
+    if row["clear_lead"]:
+        return f"The best setting is {name}. It leads on validation data with 95% confidence."
+    why = "one seed cannot show that a lead is more than luck"
+    if row["seeds"] > 1 and (tied := settings["tied_with_best"].sum()):
+        why = f"these seeds cannot tell it from {counted(tied, 'other setting')}, marked as tied"
+    return f"No setting is clearly best. The lowest mean {figure} is that of {name}, but {why}."
+
+
 def with_interval(mean: float, spread: float, is_share: bool = False, sign: str = "") -> str:
     """To the second digit of the interval's half-width, so that two rows can be told apart."""
     if pd.isna(mean):
         return "-"
+    if is_share and not sign and spread > min(mean, 1 - mean):  # no share lies outside 0 to 1
+        low, high = (f"{end:.1%}" for end in (max(mean - spread, 0), min(mean + spread, 1)))
+        return f"{mean:.2%} ({low} to {high})"
     if is_share:
         return f"{mean:{sign}.2%}" + ("" if pd.isna(spread) else f" ± {spread:.2%}")
     if not 1e-7 < spread < 1e5:

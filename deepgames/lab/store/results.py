@@ -70,6 +70,26 @@ def _players(results: pd.DataFrame) -> pd.Series:
     return results["player"].map(name) if "player" in results else pd.Series("", results.index)
 
 
+def _is_below(ours: pd.DataFrame, theirs: pd.DataFrame) -> bool:
+    """Whether a lower mean over seeds is lower with 95% confidence. One seed cannot show that.
+
+    It goes by validation error, or by the loss where errors are unknown or their means are equal.
+    """
+    if min(len(ours), len(theirs)) < 2:
+        return False
+    apart = abs(ours["validation_error"].mean() - theirs["validation_error"].mean())
+    figure = "validation_error" if apart > 1e-12 else "validation_loss"
+    low, high = (runs.sort_values("seed")[figure].to_numpy(float) for runs in (ours, theirs))
+    # A seed gives every setting the same batches, so runs are paired. Counts of errors can differ
+    # by the same amount in a few seeds by chance, and then only the settings' own spreads can tell.
+    if sorted(ours["seed"]) == sorted(theirs["seed"]) and np.ptp(high - low) > 1e-7:
+        reach = half_width(high - low)
+    else:
+        variance = low.var(ddof=1) / len(low) + high.var(ddof=1) / len(high)
+        reach = t_half_width(variance, min(len(low), len(high)) - 1)
+    return bool(high.mean() - low.mean() > reach)
+
+
 def summarise(results: pd.DataFrame, figures: Sequence[str] = SEED_FIGURES) -> pd.DataFrame:
     """Average a sweep's figures over seeds, for each setting of the swept keys.
 
@@ -84,7 +104,9 @@ def summarise(results: pd.DataFrame, figures: Sequence[str] = SEED_FIGURES) -> p
         the half-width of that mean's 95% Student's t interval, which is NaN for one seed. `best`
         marks the lowest mean validation error (then validation loss) among settings whose seeds
         all finished, and `best_of_player` marks the lowest for each player. Test figures play no
-        part in either.
+        part in either. The lowest mean may be luck: `clear_lead` says that a marked setting is
+        below each of its rivals with 95% confidence, and `tied_with_best` marks the rivals that
+        several seeds could not tell from the `best`.
 
     >>> runs = pd.DataFrame({"seed": [0, 1, 2], "score": [1.0, 2.0, 3.0]})
     >>> summarise(runs, ["score"]).loc[0, ["score", "score_ci"]].astype(float).round(3).tolist()
@@ -93,7 +115,7 @@ def summarise(results: pd.DataFrame, figures: Sequence[str] = SEED_FIGURES) -> p
     defaults = {"status": "finished", "validation_loss": np.nan, "validation_error": np.nan}
     results = results.assign(**{k: v for k, v in defaults.items() if k not in results})
     keys = list(results.columns[: results.columns.get_loc("seed")])
-    rows, players = [], []
+    rows, players, runs = [], [], []
     for setting, members in (
         results.groupby(keys, sort=False, dropna=False) if keys else [((), results)]
     ):
@@ -108,6 +130,7 @@ def summarise(results: pd.DataFrame, figures: Sequence[str] = SEED_FIGURES) -> p
             row[figure] = values.mean() if len(values) else np.nan
             row[f"{figure}_ci"] = float(half_width(values))
         rows.append(row)
+        runs.append(finished)
         players.append(_players(members).iloc[0])
     table = pd.DataFrame(rows)
     eligible = table[(table["finished"] == table["seeds"]) & table["validation_loss"].notna()]
@@ -115,6 +138,16 @@ def summarise(results: pd.DataFrame, figures: Sequence[str] = SEED_FIGURES) -> p
         ["validation_error", "validation_loss"], kind="stable"
     )
     leaders = pd.Series(players)[ranked.index].drop_duplicates().index
+    best, *others = list(ranked.index) or [None]
+
+    def ties(leader: int) -> list[int]:
+        rivals = [at for at in others if leader == best or players[at] == players[leader]]
+        return [at for at in rivals if at != leader and not _is_below(runs[leader], runs[at])]
+
+    tied = {leader: ties(leader) for leader in leaders}
     return table.assign(
-        best=table.index.isin(ranked.index[:1]), best_of_player=table.index.isin(leaders)
+        best=table.index == best,
+        best_of_player=table.index.isin(leaders),
+        clear_lead=table.index.isin([leader for leader in leaders if not tied[leader]]),
+        tied_with_best=table.index.isin(tied.get(best, [])) & (table["seeds"] > 1),
     )

@@ -185,14 +185,14 @@ class _Group:
             self.confer(len(rounds) / (heard_at - began))
             return 0 if broken or self.must_stop or self.is_due else self.most
 
-        def play_until(end: int) -> bool:
-            self.state, *_ = engine.play(self.state, self.clock, end, self.most, on_chunk)
-            return not (broken or self.must_stop or self.is_due)
+        def play_until(end: int) -> None:
+            if self.clock < end:
+                self.state, *_ = engine.play(self.state, self.clock, end, self.most, on_chunk)
 
-        if stop not in (self.experiment.next_log(self.clock), self.experiment.rounds):
-            play_until(stop)
-        elif self.clock == stop - 1 or play_until(stop - 1):
-            # The round before a row is played alone and measured, so that no other pays for that.
+        # The round before a row is played alone and measured, so that no other pays for that.
+        is_row = stop in (self.experiment.next_log(self.clock), self.experiment.rounds)
+        play_until(stop - 1 if is_row else stop)
+        if is_row and self.clock == stop - 1 and not broken:
             before = jax.block_until_ready(host_copy(before_round(self.state)))
             play_until(stop)
             norms = engine.round_norms(self.state, device_copy(before, before))

@@ -16,11 +16,12 @@ class UnitList {
   }
 
   show(units, key, order) {
-    this.units = units;
+    Object.assign(this, { units, key });
     const direction = { highest: "descending", lowest: "ascending" }[order] ?? null;
-    this.model.measures.forEach(
-      (own, at) => (this.headers[at].ariaSort = own === key ? direction : null),
-    );
+    this.model.measures.forEach((column, at) => {
+      this.headers[at].ariaSort = column === key ? direction : null;
+      this.headers[at].className = column === key ? "" : "other";
+    });
     this.turnTo(0);
   }
 
@@ -33,7 +34,9 @@ class UnitList {
         "tr",
         { onclick: () => this.onPick(unit) },
         element("td", {}, element("button", {}, model.nameOf(unit))),
-        ...model.measures.map((key) => element("td", {}, model.text(key, unit))),
+        ...model.measures.map((key) =>
+          element("td", { className: key === this.key ? "" : "other" }, model.text(key, unit)),
+        ),
       ),
     );
     byId("list").tBodies[0].replaceChildren(...rows);
@@ -50,6 +53,6 @@ class UnitList {
   mark(unit) {
     this.picked = unit;
     const { rows } = byId("list").tBodies[0];
-    this.page.forEach((own, at) => rows[at].classList.toggle("picked", own === unit));
+    this.page.forEach((listed, at) => rows[at].classList.toggle("picked", listed === unit));
   }
 }

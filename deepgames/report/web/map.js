@@ -15,6 +15,7 @@ const VIRIDIS = [
 const [NEVER_WOKE, UNKNOWN] = ["#d5d9de", "#f0d9d3"];
 const MAP_HEIGHT = 460; // pixels that the squares would like to fill
 const [SMALLEST_CELL, LARGEST_CELL] = [2, 40];
+const FIRST_LAYERS = 30; // a button shows the rest
 const EASY_CELL = 8; // the squares of a small layer stay large enough to pick
 
 const SHADES = Array.from({ length: 129 }, (_, shade) => {
@@ -70,10 +71,15 @@ function showKey(key, { colours, low, high, isLog, isCutBelow, isCutAbove }) {
 class UnitMap {
   constructor(model, onPick) {
     Object.assign(this, { model, onPick, ring: element("div", { className: "ring" }) });
+    this.most = FIRST_LAYERS;
     this.rows = model.layers.map((layer) => this.makeRow(layer));
     const longest = Math.max(...model.layers.map((layer) => layer.name.length));
     byId("map").style.setProperty("--names", `${Math.min(longest * 0.42 + 3.8, 13)}rem`);
     byId("map").append(...this.rows.map((row) => row.holder));
+    byId("all-layers").onclick = () => {
+      this.most = Infinity;
+      this.draw();
+    };
     new ResizeObserver(() => {
       if (this.drawnAt !== byId("map").clientWidth) requestAnimationFrame(() => this.draw());
     }).observe(byId("map"));
@@ -82,7 +88,7 @@ class UnitMap {
   makeRow(layer) {
     const canvas = element("canvas", { role: "img", ariaLabel: `The units of ${layer.name}` });
     const count = element("small");
-    const name = element("div", { className: "name" }, `${layer.name} `, count);
+    const name = element("div", { className: "name" }, named(layer.name), " ", count);
     const cells = element("div", { className: "cells" }, canvas);
     const row = {
       canvas,
@@ -111,16 +117,17 @@ class UnitMap {
     this.key = key;
     for (const row of this.rows) row.units = [];
     for (const unit of units) this.rows[this.model.layerIndex[unit]].units.push(unit);
-    for (const row of this.rows) {
-      row.holder.hidden = !row.units.length;
-      row.count.textContent = `(${asCount(row.units.length)})`;
-    }
+    for (const row of this.rows) row.count.textContent = `(${asCount(row.units.length)})`;
     this.draw();
   }
 
   draw() {
     this.drawnAt = byId("map").clientWidth;
-    const rows = this.rows.filter((row) => row.units?.length);
+    const matching = this.rows.filter((row) => row.units?.length);
+    const rows = matching.slice(0, this.most);
+    for (const row of this.rows) row.holder.hidden = !rows.includes(row);
+    byId("all-layers").hidden = rows.length === matching.length;
+    byId("all-layers").textContent = `Show all ${matching.length} layers`;
     const width = rows[0]?.cells.clientWidth - 4; // the rest is for the ring
     if (!(width > LARGEST_CELL)) return;
     const lines = (row, cell) => Math.ceil(row.units.length / Math.floor(width / cell));

@@ -2,12 +2,19 @@
 "use strict";
 
 const byId = (id) => document.getElementById(id);
+const layerNames = new Set();
 
 /** An element with some properties, and with children that are elements, text or nothing. */
 function element(tag, properties = {}, ...children) {
   const made = Object.assign(document.createElement(tag), properties);
   made.append(...children.filter(Boolean));
   return made;
+}
+
+/** A layer's name as a link to the search for it. Other text stays as it is. */
+function named(search) {
+  if (!layerNames.has(search)) return search;
+  return element("a", { href: `#${new URLSearchParams({ search })}` }, search);
 }
 
 function asCount(value) {
@@ -36,9 +43,9 @@ function asShare(value) {
   return text === "100" && value < 1 ? ">99.9%" : `${text}%`;
 }
 
-function swatch({ colour, dash = [] }) {
-  const made = element("span", { className: "swatch" });
-  made.style.borderTopColor = colour;
+function swatch({ colour, dash, curve }) {
+  const made = element("span", { className: curve ? "swatch" : "swatch dot" });
+  made.style.borderColor = colour;
   if (dash.length) made.style.borderTopStyle = dash[0] > 3 ? "dashed" : "dotted";
   return made;
 }
@@ -58,5 +65,5 @@ function showTooltip({ clientX, clientY }, heading, lines) {
 }
 
 function hideTooltip() {
-  byId("tooltip").hidden = true;
+  for (const shown of document.querySelectorAll("#tooltip, .cursor")) shown.hidden = true;
 }

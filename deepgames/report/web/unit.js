@@ -1,11 +1,19 @@
 // One unit, closely: its figures, its regret against its bound, when it slept, and its weights.
 "use strict";
 
-const [BLUE, ORANGE, VIOLET, GREY, BLACK] = ["#1f6fb4", "#e07b12", "#8a5fc0", "#808891", "#222222"];
 const MOST_BARS = 5000;
 
 const remark = (text) => element("p", { className: "note small" }, text);
 const heading = (text) => element("h4", {}, text);
+
+/** One of curves.py's blank charts, with `fill(series)` giving what each of its series holds. */
+function filledChart(blank, fill, tooltip) {
+  const spec = structuredClone(blank);
+  const filled = seriesOf(spec).map((series) => ({ ...series, ...fill(series) }));
+  spec.data[0].values = filled.filter(({ y }) => y.some(Number.isFinite));
+  Object.assign(spec.usermeta, tooltip);
+  return new ChartGroup([spec], false);
+}
 
 function gapText(model, unit) {
   const [lower, upper] = ["gap_lower", "gap_upper"].map((key) => model.text(key, unit));
@@ -36,34 +44,24 @@ function regretOverTime(model, unit, valuesOf) {
   const layer = model.layerOf(unit);
   const woke = valuesOf("waking_rounds");
   if (!woke.at(-1)) return [remark("It never woke, so it has no regret.")];
-  const line = (label, key, colour, dash) => {
-    const y = valuesOf(key).map((value, at) => (woke[at] ? value : NaN));
-    return { label, x: model.history.at, y, colour, dash };
+  const curve = (key) => valuesOf(key).map((value, at) => (woke[at] ? value : NaN));
+  const [regret, bound, bounded] = ["regret", "bound", "bounded_regret"].map(curve);
+  const isSame = bounded.every((value, at) => Object.is(value, regret[at]));
+  const curves = {
+    regret: { y: regret },
+    "no-regret rate": { y: curve("no_regret_rate") },
+    bound: { y: bound, label: boundLabel(layer, "bound") },
+    "bounded regret": { y: isSame ? [] : bounded, label: `${layer.boundOn || "bounded"} regret` },
   };
-  const regret = line("regret", "regret", BLUE);
-  const series = [regret, line("no-regret rate", "no_regret_rate", GREY, [1.5, 2.5])];
-  const bound = line(boundLabel(layer, "bound"), "bound", BLACK, [6, 3]);
-  let note = model.withoutBound;
-  if (bound.y.some(Number.isFinite)) {
-    const bounded = line(`${layer.boundOn || "bounded"} regret`, "bounded_regret", ORANGE);
-    const isSame = bounded.y.every((value, at) => Object.is(value, regret.y[at]));
-    const isMeasured = bounded.y.some(Number.isFinite);
-    series.push(bound, ...(isSame ? [] : [bounded]));
-    note = isMeasured ? "" : "The bound is on another kind of regret, which was not measured.";
-  }
-  const drawn = series.filter(({ y }) => y.some(Number.isFinite));
-  if (!drawn.length) return [remark("Its regret is not finite.")];
-  const chart = {
-    across: clockOf(model),
-    series: drawn,
-    digits: model.history.digits,
-    height: 170,
-  };
-  return [chartGroup([chart]), note && remark(note)];
-}
-
-function clockOf(model) {
-  return model.hasRounds ? "round" : "saved state";
+  const all = Object.values(curves).flatMap(({ y }) => y.filter(Number.isFinite));
+  if (!all.length) return [remark("Its regret is not finite.")];
+  const isLog = Math.min(...all) > 0 && Math.max(...all) > 5 * Math.min(...all);
+  const { at: x, digits } = model.history;
+  const blank = model.charts[isLog ? "logRegret" : "regret"];
+  const chart = filledChart(blank, ({ label }) => ({ x, ...curves[label] }), { digits });
+  if (!bound.some(Number.isFinite)) return [chart, remark(model.withoutBound)];
+  if (bounded.some(Number.isFinite)) return [chart];
+  return [chart, remark("The bound is on another kind of regret, which was not measured.")];
 }
 
 function sleepOverTime(model, valuesOf) {
@@ -78,30 +76,21 @@ function sleepOverTime(model, valuesOf) {
   if (!woke.at(-1)) return remark("It slept throughout.");
   if (model.hasRounds && !stretches.some(asleep)) return remark("It was awake in every round.");
   const y = stretches.map(model.hasRounds ? asleep : ({ awake }) => awake);
-  const series = {
-    label: model.hasRounds ? "rounds asleep" : "rounds awake",
-    x: [0, ...stretches.map(({ end }) => end)],
-    y: [y[0], ...y],
-    colour: VIOLET,
-    shape: "stretches",
-  };
-  const heading = (at) => {
-    const { start, end } = stretches[at - 1];
-    return model.hasRounds
-      ? `rounds ${asCount(start + 1)} to ${asCount(end)}`
+  const points = { x: [0, ...stretches.map(({ end }) => end)], y: [y[0], ...y] };
+  const heading = (end) =>
+    model.hasRounds
+      ? `rounds ${asCount(ends[ends.indexOf(end) - 1] + 1)} to ${asCount(end)}`
       : `before saved state ${end}`;
-  };
-  const chart = { across: clockOf(model), series: [series], heading, height: 105, digits: 12 };
-  return chartGroup([{ ...chart, is_share: model.hasRounds, has_zero: true }]);
+  return filledChart(model.charts.sleep, () => points, { heading, digits: 12 });
 }
 
 /** In one channel, red is positive and blue is negative. Three channels are colours. */
 function weightImage(weights, [height, width, channels]) {
   const values = weights.slice(0, height * width * channels);
-  const [low, high] = extent(values);
+  const largest = values.reduce((most, value) => Math.max(most, Math.abs(value) || 0), 0);
   const image = new ImageData(width, height);
   for (let pixel = 0; pixel < height * width; pixel++) {
-    const at = (channel) => values[pixel * channels + channel] / (Math.max(-low, high) || 1);
+    const at = (channel) => values[pixel * channels + channel] / (largest || 1);
     const full = at(0) > 0 ? [207, 52, 52] : [31, 111, 180];
     const colour = full.map((level, channel) =>
       channels === 3 ? 127.5 * (1 + at(channel)) : 255 + (level - 255) * Math.abs(at(0)),
@@ -109,7 +98,7 @@ function weightImage(weights, [height, width, channels]) {
     image.data.set([...colour, 255], 4 * pixel);
   }
   const title = `Its weights as an image${channels === 3 ? "" : " of the first channel. Red is positive"}.`;
-  const canvas = element("canvas", { width, height, title, role: "img" });
+  const canvas = element("canvas", { width, height, title, role: "img", ariaLabel: title });
   canvas.getContext("2d").putImageData(image, 0, 0);
   return canvas;
 }
@@ -126,38 +115,35 @@ async function weightsOf(model, unit) {
   }
   const y = weights.slice(0, MOST_BARS);
   const isBias = (at) => layer.weights.hasBias && at === weights.length - 1;
-  const chart = chartGroup([
-    {
-      across:
-        layer.weights.hasBias && y.length === weights.length
-          ? "weight, with the bias last"
-          : "weight",
-      series: [{ label: "value", x: y.map((_, at) => at), y, colour: BLUE, shape: "bars" }],
-      heading: (at) => (isBias(at) ? "bias" : `weight ${at}`),
-      has_zero: true,
-      height: 120,
-    },
-  ]);
+  const heading = (at) => (isBias(at) ? "bias" : `weight ${at}`);
+  const points = { x: y.map((_, at) => at), y };
+  const chart = filledChart(model.charts.weights, () => points, { heading });
   const pixels = layer === model.layers[0] && model.imageShape?.reduce((a, b) => a * b);
   const isImage = pixels === weights.length - layer.weights.hasBias;
-  const image = isImage && weightImage(weights, model.imageShape);
+  chart.holder.className = "pictured";
+  if (isImage) chart.holder.append(weightImage(weights, model.imageShape));
   return [
-    element("div", { className: "pictured" }, chart, image),
+    chart,
     y.length < weights.length && remark(`The first ${asCount(MOST_BARS)} are drawn.`),
+    isBias(y.length - 1) && remark("The last is its bias."),
   ];
 }
 
+/** Its parts are elements, and groups of charts. */
 async function unitPanel(model, unit) {
-  const { history } = model;
+  const [{ history }, layer] = [model, model.layerOf(unit)];
   const size = model.value("weights", unit);
+  const asleep = model.sample
+    ? `nothing in ${model.sample} wakes it now, though other examples may`
+    : "dead: no training example wakes it now";
   const facts = [
-    model.layerOf(unit).player,
+    layer.player,
     `${asCount(size)} ${size === 1 ? "weight" : "weights"}`,
     "norm" in model.figures && `norm ${asNumber(model.value("norm", unit))}`,
-    model.value("dead", unit) === 1 && "dead: no training example wakes it now",
+    model.value("dead", unit) === 1 && asleep,
   ];
   const parts = [
-    element("h3", {}, model.nameOf(unit)),
+    element("h3", {}, named(layer.name), model.nameOf(unit).slice(layer.name.length)),
     remark(facts.filter(Boolean).join(" · ")),
     figuresOf(model, unit),
     heading("Regret per waking round, so far"),
