@@ -15,6 +15,7 @@ from deepgames.report.content import Chart, Series
 
 Spec = dict[str, Any]
 LOG_SPAN = 5  # positive values that span more than this factor go on a logarithmic scale
+LARGEST = 1e100  # a scale overflows on the losses of a run that diverged in float64
 STAR = "M0-1L.24-.32L.95-.31L.38.12L.59.81L0 .4L-.59.81L-.38.12L-.95-.31L-.24-.32Z"
 SHAPES: dict[str, Spec] = {
     "line": {"curve": "linear"},
@@ -38,13 +39,13 @@ TICK = """format(datum.value, inrange(abs(datum.value), [1e4, 1e9]) ? '~s'
 
 def _numbers(values: ArrayLike) -> list[float | None]:
     """Short, and with null for what is unknown."""
-    floats = np.asarray(values).tolist()
+    floats = np.clip(values, -LARGEST, LARGEST).tolist()
     return [None if np.isnan(v) else v if v.is_integer() else float(f"{v:.6g}") for v in floats]
 
 
 def _series(index: int, series: Series) -> Spec:
     low, high = series.band or ([], [])
-    arrays = {"x": series.x, "y": series.y, "low": low, "high": high}
+    arrays: dict[str, ArrayLike] = {"x": series.x, "y": series.y, "low": low, "high": high}
     return {
         "index": index,
         "label": printable(series.label),
@@ -149,7 +150,7 @@ def chart_spec(chart: Chart) -> Spec:
         across["tickMinStep"] = 1
     if chart.is_share:
         up |= {"format": "~%", "encode": {}}
-    scales = [
+    scales: list[Spec] = [
         {"name": "x", "range": "width", "domain": {"data": "points", "field": "x"}, "zero": False},
         {"name": "y", "range": "height", "domain": {"data": "fitted", "field": "value"}},
     ]

@@ -179,10 +179,11 @@ def test_charts_have_names_mark_log_scales_and_snap_the_cursor_to_a_point(visit,
     assert tab.get_by_role("img", name="The unit's weights").get_by_text("log scale").count() == 0
     assert tooltip(tab, plot, 0.8).startswith("round: 3")
     cursor, line = (
-        plot.locator(part).first.bounding_box() for part in (".cursor", ".mark-line path")
+        plot.locator(part).first.evaluate("part => part.getBoundingClientRect().toJSON()")
+        for part in (".cursor", ".mark-line path")
     )
-    assert cursor["x"] + 5 == pytest.approx(line["x"] + line["width"], abs=4)
-    assert cursor["y"] + 5 == pytest.approx(line["y"], abs=4)
+    assert cursor["x"] + 5 == pytest.approx(line["x"] + line["width"], abs=1)
+    assert cursor["y"] + 5 == pytest.approx(line["y"], abs=1)
 
 
 def test_a_phone_shows_the_sorted_column_and_says_how_many_layers_there_are(visit, tmp_path):
@@ -231,7 +232,7 @@ def test_legends_toggle_and_users_text_stays_text(visit, small):
     assert tooltip(tab, last, 0.5) == f"round: 2\n{MARKUP}: 2"
     expect(last.locator(".mark-line path")).to_have_count(1)
     group.get_by_role("button", name="other").click(modifiers=["Shift"])
-    assert tooltip(tab, last, 0.5) == "round: 2\nother: 1e+30"
+    assert tooltip(tab, last, 0.9) == "round: 2\nother: 1e+30"
     assert tab.locator("img, script[src]").count() == 0
     for place in (
         "h1",
@@ -298,7 +299,7 @@ def test_unlike_folders_are_named_by_folder_with_a_table_of_what_differs(visit, 
     names = tab.locator("#section-1 td:first-child").all_inner_texts()
     assert names[:2] == ["1. nprop", "2. sweep: player.learning_rate=0.1"]
     assert tab.inner_text("#data-name") == "on book.txt, images.npz"
-    assert "player.name\tnprop\togd" in tab.inner_text("#section-3")
+    assert "within.name\t-\tbox\tbox" in tab.inner_text("#section-3")
     assert tab.locator("#verdict").count() == 0  # their data differ
     errors = Page(tmp_path / "report.html").series("Validation error")[names[1]]
     assert min(errors["low"]) >= 0 and max(errors["high"]) <= 1
