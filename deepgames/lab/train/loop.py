@@ -1,7 +1,7 @@
 """The training loop, for one run or for a vmapped group of them."""
 
 import contextlib
-import dataclasses
+import copy
 import signal
 import threading
 import time
@@ -125,14 +125,9 @@ class _Group:
             stop = min(stop, self.suspect.start)
         elif first < self.suspect.stop:
             stop = min(stop, max((first + self.suspect.stop) // 2, first + 1))
-        before = {i: dataclasses.replace(r.progress) for i, r in self.playing().items()}
-        try:
+        before = {i: copy.deepcopy(r.progress) for i, r in self.playing().items()}
+        with self.saved_on_bad_input(first, before):
             broken = self.play(stop)
-        except BadInput:  # such as a file of data that has changed
-            if first and jax.process_count() == 1:  # other hosts may not have met it
-                self.go_back(first, before)
-                self.save()
-            raise
         if broken and self.clock == first + 1:
             for index in broken:
                 self.recorders[index].progress = before[index]
@@ -142,12 +137,24 @@ class _Group:
         elif broken:
             self.go_back(first, before)
             return
-        self.kept = host_copy(self.state)
         self.share_time()
+        with self.saved_on_bad_input(first, before):
+            self.log(self.playing() if self.clock == log_at else {}, is_closing=False)
+        self.kept = host_copy(self.state)
         if self.clock == log_at:
-            self.log(self.playing(), is_closing=False)
             self.checkpoint(i for i, r in self.playing().items() if r.is_at_kept_best)
             self.park_stopped()
+
+    @contextlib.contextmanager
+    def saved_on_bad_input(self, clock: int, progress: dict[int, Progress]) -> Iterator[None]:
+        """Such as a file of data that has changed. The last pause then gets a checkpoint."""
+        try:
+            yield
+        except BadInput:
+            if clock and jax.process_count() == 1:  # other hosts may not have met it
+                self.go_back(clock, progress)
+                self.save()
+            raise
 
     def go_back(self, clock: int, progress: dict[int, Progress]) -> None:
         """To the last pause, which was at `clock`."""
