@@ -147,7 +147,7 @@ def chart_spec(chart: Chart) -> Spec:
         log_y = not chart.is_share and "points" not in shapes and _spans_widely(on_scale)
     across, up = _axis("x", chart.across, log_x, 80), _axis("y", chart.up, log_y, 40)
     if not log_x and np.array_equal(x, x.round(), equal_nan=True):
-        across["tickMinStep"] = 1
+        across["encode"]["labels"]["update"]["text"]["signal"] = f"datum.value % 1 ? '' : {TICK}"
     if chart.is_share:
         up |= {"format": "~%", "encode": {}}
     scales: list[Spec] = [
