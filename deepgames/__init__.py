@@ -25,6 +25,7 @@ from deepgames.network.frozen import freeze
 from deepgames.network.layer import Layer
 from deepgames.network.zanni import Gate
 from deepgames.players.nprop_optimiser import nprop_optimiser
+from deepgames.players.search_space import search_space
 from deepgames.reading.reading import Reading, read
 from deepgames.reading.signals import merge_seen
 from deepgames.units.alarm import Seen
@@ -82,6 +83,7 @@ __all__ = [
     "relative_regret",
     "replay",
     "roster",
+    "search_space",
     "skipped_rounds",
     "standings",
     "start_within",

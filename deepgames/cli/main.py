@@ -28,7 +28,7 @@ from deepgames.lab.config.catalogue import BUILT_INS, Catalogue
 from deepgames.lab.config.loading import parse_overrides, presets
 from deepgames.lab.data.load import READERS
 from deepgames.lab.predicting import write_predictions
-from deepgames.lab.store.formatting import race_tables
+from deepgames.lab.race.tables import race_tables
 from deepgames.lab.train.placement import is_writer
 
 WhichCheckpoint = Annotated[
@@ -51,7 +51,7 @@ def conclude_race(results: pd.DataFrame) -> None:
     if about["status"] == "interrupted":
         exit_interrupted(folder)
     if is_writer():
-        for table in race_tables(results):
+        for table in race_tables(results).values():
             display.show_table(table)
         notes = [f"Note: {text}" for text in about["cautions"]]
         for lines in filter(None, [[about["method"]], about["findings"], notes]):
@@ -65,10 +65,13 @@ def race(
     config: ConfigName,
     overrides: Overrides = None,
     against: Annotated[
-        str | None, typer.Option(help="Rivals, as NAME,NAME: adamw, sgd, muon, soap or any player.")
+        str | None, typer.Option(help="Rivals, as NAME,NAME: adamw, muon or any other player.")
     ] = None,
-    trials: Annotated[int | None, typer.Option(help="Trials a player. By default, 10.")] = None,
+    trials: Annotated[int | None, typer.Option(help="Trials a player. By default, 12.")] = None,
     seeds: Annotated[int | None, typer.Option(help="Fresh seeds. By default, 5.")] = None,
+    over: Annotated[
+        list[str] | None, typer.Option(help="Repeat the race for each value, as KEY=A,B,C.")
+    ] = None,
     out: Out = None,
     plugins: Plugins = None,
 ) -> None:
@@ -80,6 +83,7 @@ def race(
                 config,
                 against,
                 trials=trials,
+                over=parse_overrides(over or [], grid=True),
                 seeds=seeds,
                 overrides=changes,
                 out=out,

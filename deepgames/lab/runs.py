@@ -79,7 +79,7 @@ def keep_data(experiments: Sequence[Experiment], scratch: Path, folder: Path) ->
             experiment.config.data.path = str((folder / path.name).absolute())
 
 
-def _require_trainable(experiment: Experiment) -> None:
+def require_trainable(experiment: Experiment) -> None:
     require_validation(experiment)
     size, parts = experiment.source.batch_size, experiment.config.train.accumulate
     if size % parts:
@@ -93,7 +93,7 @@ def plan(experiments: Sequence[Experiment]) -> list[Family]:
     """Group the experiments, and refuse any that could not be trained or certified as asked."""
     load_origins(experiments)
     for experiment in experiments:
-        _require_trainable(experiment)
+        require_trainable(experiment)
     found = families(experiments)
     for first in (experiments[family.members[0]] for family in found):
         check_recording(first)

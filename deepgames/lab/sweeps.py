@@ -1,8 +1,6 @@
 """A grid over any keys, and seeds. Each member is a run folder of its own."""
 
 import functools
-import itertools
-import math
 import tempfile
 from collections.abc import Mapping, Sequence
 from pathlib import Path
@@ -13,10 +11,10 @@ import pandas as pd
 from deepgames.lab.build.experiment import prepare
 from deepgames.lab.config.bad_input import BadInput
 from deepgames.lab.config.catalogue import Catalogue
-from deepgames.lab.config.flat_keys import RESUMABLE
+from deepgames.lab.config.flat_keys import RESUMABLE, grid_settings
 from deepgames.lab.config.loading import ConfigLike, load_config
 from deepgames.lab.config.plugins import naming
-from deepgames.lab.race.launch import resume_race
+from deepgames.lab.race.launch import read_race, resume_race
 from deepgames.lab.runs import Run, keep_data, name_of, plan, resume_run, stage_data
 from deepgames.lab.store.folder import (
     FORMAT,
@@ -35,21 +33,12 @@ from deepgames.lab.train.loop import OnProgress
 from deepgames.lab.train.placement import is_writer
 from deepgames.lab.train.recorder import Recorder
 
-MAX_MEMBERS = 10_000
-
 
 def _settings(grid: Mapping[str, Sequence[Any]], seeds: int) -> list[dict[str, Any]]:
-    for key, values in grid.items():
-        if isinstance(values, str | Mapping) or not hasattr(values, "__len__") or not len(values):
-            raise BadInput(f"{key}: give a list of one or more values, as in {key}=A,B,C.")
-        if len(set(map(repr, values))) < len(values):
-            raise BadInput(f"{key}: a value is listed twice, which would count its runs twice.")
+    settings = grid_settings(grid, seeds)
     if seeds < 1 or (seeds > 1 and len(grid.get("seed", ())) > 1):
         raise BadInput("--seeds must be 1 or more, and cannot go with a list in seed=.")
-    if (members := seeds * math.prod(map(len, grid.values()))) > MAX_MEMBERS:
-        raise BadInput(f"This grid has {members:,} members; a sweep may have {MAX_MEMBERS:,}.")
-    lists = [[v.item() if hasattr(v, "item") else v for v in values] for values in grid.values()]
-    return [dict(zip(grid, values, strict=True)) for values in itertools.product(*lists)]
+    return settings
 
 
 def _play(
@@ -165,7 +154,7 @@ def resume(
     opened = functools.partial(Catalogue, plugins, objects=objects, accept_changes=accept_changes)
     if (folder / RACE).is_file():
         with held(folder):
-            record = read_versioned(folder / RACE)
+            record = read_race(folder)
             return resume_race(folder, record, overrides, opened(record), on_progress)
     if not (folder / MANIFEST).is_file():
         return resume_run(folder, overrides, opened, on_progress)

@@ -9,7 +9,7 @@ import jax.numpy as jnp
 import optax
 
 from deepgames.players.nprop_spectral import nprop_spectral
-from deepgames.players.plain import DECAYING, Read, adam, hidden_kernels
+from deepgames.players.plain import DECAYING, Read, adam, kernels_of
 from deepgames.units.alarm import Seen
 from deepgames.units.checks import require_positive
 from deepgames.units.description import DescribedState, Description, rewrapped, unwrapped
@@ -91,7 +91,7 @@ def nprop_optimiser(
     True
     """
     require_positive("adam_scale", adam_scale)
-    kernels = {kernel.leaf.path for kernel in hidden_kernels(reading)}
+    kernels = {kernel.leaf.path for kernel in kernels_of(reading, "hidden")}
 
     # Layers share a stack only if they share one player.
     @functools.cache

@@ -1,7 +1,8 @@
-"""Plain optimisers for a whole model: AdamW and SGD, and what Muon and SOAP share with them."""
+"""What the plain optimisers share: the matrices of a model, weight decay, and their checks."""
 
 import dataclasses
 import math
+from collections.abc import Callable
 from typing import NamedTuple, Protocol
 
 import jax
@@ -10,7 +11,7 @@ import optax
 from jax import Array
 
 from deepgames.units.checks import require, require_positive, require_rate
-from deepgames.units.layout import Leaf, Roster, UnitLayout, leaf_paths, roster
+from deepgames.units.layout import Leaf, Role, Roster, UnitLayout, leaf_paths, roster
 from deepgames.units.player import Player, Rule
 from deepgames.units.scopes import whole
 from deepgames.units.stacks import as_matrices, from_matrices, grouped
@@ -54,14 +55,14 @@ def _require_reading(reading: Read) -> None:
         raise ValueError(f"The first argument is a reading, from dg.read, but got {reading!r}.")
 
 
-def hidden_kernels(reading: Read) -> list[Kernel]:
-    """The matrices of the layers whose role is "hidden", from input to output."""
+def kernels_of(reading: Read, role: Role) -> list[Kernel]:
+    """The matrices of the layers that have a role, from input to output."""
     _require_reading(reading)
     layers = [reading.roster[name] for name in reading.division.order]
     kernels = [
         Kernel(leaf, tuple(axis for axis in layer.groups if axis in leaf.unit_axes))
         for layer in layers
-        if layer.role == "hidden"
+        if layer.role == role
         for leaf in layer.leaves
         if leaf.rows > 1
     ]
@@ -86,7 +87,7 @@ def adam(b1: float, b2: float, eps: float) -> Rule:
 def matrices_apart(reading: Read, name: str, rule: Rule, rest: Rule, rest_scale: float) -> Rule:
     """`rule` for the hidden matrices, which it is given in a stack for each shape; else `rest`."""
     require_positive("adam_scale", rest_scale)
-    if not (kernels := hidden_kernels(reading)):
+    if not (kernels := kernels_of(reading, "hidden")):
         raise ValueError(
             f"{name} found no matrix before the output layer, so it would be AdamW. Use adamw."
         )
@@ -127,98 +128,49 @@ def matrices_apart(reading: Read, name: str, rule: Rule, rest: Rule, rest_scale:
     return optax.GradientTransformation(init, update)
 
 
-def plain(
-    reading: Read, direction: Rule, learning_rate: optax.ScalarOrSchedule, weight_decay: float
-) -> Player:
-    """w ← w − η(direction + λw), with λ only for kernels and embeddings.
-
-    `direction` is given the leaves by their paths, in at least float32.
-    """
+def decayed(reading: Read) -> Callable[[ByPath], dict[str, bool]]:
+    """The mask of weight decay, which is only for kernels and embeddings."""
     _require_reading(reading)
-    require_rate("learning_rate", learning_rate)
-    require_weight_decay(weight_decay)
     decays = {
         leaf.path: layer.kind in DECAYING and leaf.role != "bias" and leaf.rows > 1
         for layer in reading.roster.values()
         for leaf in layer.leaves
     }
-    rule = optax.chain(
-        direction,
-        optax.masked(optax.add_decayed_weights(weight_decay), lambda w: {p: decays[p] for p in w}),
-        optax.scale_by_learning_rate(learning_rate),
-    )
+    return lambda weights: {path: decays[path] for path in weights}
+
+
+def on_paths(reading: Read, rule: Rule) -> Player:
+    """A whole player from a `rule` that is given the leaves by their paths, in at least float32."""
 
     def by_path(tree: Params) -> ByPath:
         roster(tree, layout=reading)  # which refuses weights other than those that were read
         paths, values = leaf_paths(tree), map(jnp.asarray, jax.tree.leaves(tree))
         return {path: v.astype(wide(v.dtype)) for path, v in zip(paths, values, strict=True)}
 
+    def init(params: Params) -> OptState:
+        # A rule may keep the first weights, and one array cannot be donated twice.
+        return rule.init(jax.tree.map(jnp.copy, by_path(params)))
+
     def update(grads: Updates, state: OptState, params: Params = None) -> tuple[Updates, OptState]:
         if params is None:
-            raise ValueError("Weight decay needs the weights: update(grads, state, params).")
+            raise ValueError("This player needs its weights: call update(grads, state, params).")
         steps, state = rule.update(by_path(grads), state, by_path(params))
         in_order = [steps[path] for path in leaf_paths(grads)]
         return jax.tree.unflatten(jax.tree.structure(grads), in_order), state
 
-    return whole(optax.GradientTransformation(lambda params: rule.init(by_path(params)), update))
+    return whole(optax.GradientTransformation(init, update))
 
 
-def adamw(
-    reading: Read,
-    learning_rate: optax.ScalarOrSchedule = 0.005,
-    b1: float = 0.9,
-    b2: float = 0.99,
-    eps: float = 1e-8,
-    weight_decay: float = 0.1,
+def plain(
+    reading: Read, direction: Rule, learning_rate: optax.ScalarOrSchedule, weight_decay: float
 ) -> Player:
-    """Adam with decoupled weight decay, which spares biases and normalisations. No unit sleeps.
-
-    See Loshchilov and Hutter, "Decoupled Weight Decay Regularization", 2019.
-
-    Args:
-        reading: the model, as `read` found it. A game or a config supplies this.
-        learning_rate: a number or a schedule.
-        b1: the decay of the gradient's running mean.
-        b2: the decay of its running mean square.
-        eps: added to the root of that mean square.
-        weight_decay: each round, kernels and embeddings shrink by this times the rate.
-
-    Returns:
-        An optax transformation for all the model's weights.
-
-    >>> import deepgames as dg, jax.numpy as jnp
-    >>> w = jnp.zeros(2)
-    >>> tx = adamw(dg.read(lambda w, x: w @ x, w, jnp.ones(2)), 0.1)
-    >>> [round(v, 3) for v in tx.update(jnp.array([3.0, -0.5]), tx.init(w), w)[0].tolist()]
-    [-0.1, 0.1]
-    """
-    return plain(reading, adam(b1, b2, eps), learning_rate, weight_decay)
-
-
-def sgd(
-    reading: Read,
-    learning_rate: optax.ScalarOrSchedule = 0.1,
-    momentum: float = 0.9,
-    weight_decay: float = 0.0,
-) -> Player:
-    """Gradient descent with Nesterov's momentum: m ← βm + g, w ← w − η(g + βm). No unit sleeps.
-
-    See Sutskever et al., "On the Importance of Initialization and Momentum in Deep Learning", 2013.
-
-    Args:
-        reading: the model, as `read` found it. A game or a config supplies this.
-        learning_rate: η, a number or a schedule.
-        momentum: β.
-        weight_decay: each round, kernels and embeddings shrink by this times the rate.
-
-    Returns:
-        An optax transformation for all the model's weights.
-
-    >>> import deepgames as dg, jax.numpy as jnp
-    >>> w = jnp.zeros(2)
-    >>> tx = sgd(dg.read(lambda w, x: w @ x, w, jnp.ones(2)), 1.0, momentum=0.5)
-    >>> tx.update(jnp.array([2.0, -4.0]), tx.init(w), w)[0].tolist()
-    [-3.0, 6.0]
-    """
-    require_decays(momentum=momentum)
-    return plain(reading, optax.trace(momentum, nesterov=True), learning_rate, weight_decay)
+    """w ← w − η(direction + λw), with λ only for kernels and embeddings."""
+    mask = decayed(reading)
+    require_rate("learning_rate", learning_rate)
+    require_weight_decay(weight_decay)
+    rule = optax.chain(
+        direction,
+        optax.masked(optax.add_decayed_weights(weight_decay), mask),
+        optax.scale_by_learning_rate(learning_rate),
+    )
+    return on_paths(reading, rule)

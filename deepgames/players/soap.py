@@ -10,6 +10,7 @@ from jaxtyping import Array, Float
 from deepgames._xla.batching import one_at_a_time, only_if
 from deepgames._xla.products import times
 from deepgames.players.plain import Read, adam, matrices_apart, plain
+from deepgames.players.search_space import ADAM_SCALE, MOMENTUM, WEIGHT_DECAY, search_space
 from deepgames.units.checks import require_count
 from deepgames.units.player import Player, Rule
 from deepgames.units.stacks import Matrices
@@ -77,6 +78,7 @@ def _adam_in_eigenbases(b1: float, b2: float, eps: float, refresh: int, max_side
     return optax.GradientTransformation(init, update)
 
 
+@search_space(b1=MOMENTUM, adam_scale=ADAM_SCALE, weight_decay=WEIGHT_DECAY, b2=(0.9, 0.998))
 def soap(
     reading: Read,
     learning_rate: optax.ScalarOrSchedule = 0.01,

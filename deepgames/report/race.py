@@ -8,9 +8,9 @@ import pandas as pd
 
 from deepgames.lab.config.bad_input import BadInput, blame
 from deepgames.lab.config.yaml_text import dump_yaml
-from deepgames.lab.store.folder import read_versioned
-from deepgames.lab.store.formatting import race_tables
-from deepgames.lab.store.results import RACE, half_width
+from deepgames.lab.race.launch import read_race
+from deepgames.lab.race.tables import race_tables
+from deepgames.lab.store.results import half_width
 from deepgames.report.content import BLACK, DASHES, Chart, Report, Section, Series, style_of
 
 Styles = dict[str, dict[str, Any]]  # how each player is drawn
@@ -61,18 +61,55 @@ def _table(path: Path) -> pd.DataFrame:
         return pd.read_csv(path, converters={"player": str})
 
 
+def _leads(results: pd.DataFrame, keys: list[str], styles: Styles) -> list[Chart]:
+    """For each key with numbers, a chart along it for every setting of the other keys."""
+    charts = []
+    for key in results[keys].select_dtypes("number"):
+        others = [other for other in keys if other != key]
+        for setting, races in results.groupby(others, sort=False) if others else [((), results)]:
+            races, level = races.sort_values(key, kind="stable"), [0, 0]
+            series = [Series("level", races[key].iloc[[0, -1]], level, BLACK, DASHES[1])]
+            for name in list(styles)[1:]:
+                rows = races[races["player"] == name]
+                lead, doubt = (rows[f"validation_loss_difference{end}"] for end in ("", "_ci"))
+                band = lead - doubt, lead + doubt
+                series.append(
+                    Series(name, rows[key], lead, band=band, shape="dotted line", **styles[name])
+                )
+            where = "".join(f", {k}={v}" for k, v in zip(others, setting, strict=True))
+            title = f"Lead in validation loss{where}"
+            charts.append(Chart(title, key, series, log_x=bool(races[key].min() > 0)))
+    return charts
+
+
 def race_page(source: Path) -> Report:
-    record = read_versioned(source / RACE)
+    record = read_race(source)
     if record["status"] != "finished":
         raise BadInput(f"The race in {source} has not ended. Run: deepgames resume {source}")
-    results, trials, curves = (_table(source / f"{n}.csv") for n in ("race", "trials", "curves"))
-    styles = {name: style_of(at) for at, name in enumerate(results["player"])}
-    tuning, *splits = race_tables(results)
+    results = _table(source / "race.csv")
+    home, *rivals = names = list(results["player"].unique())
+    styles = {name: style_of(at) for at, name in enumerate(names)}
     sections = [
-        Section("Findings", lines=record["findings"]),
-        Section("Settings and speeds", record["method"], table=tuning),
-        *(Section(f"On {table.headers[1].split()[0]} data", table=table) for table in splits),
+        Section("Findings", record["method"], lines=record["findings"]),
+        *(Section(title, table=table) for title, table in race_tables(results).items()),
     ]
+    if "over" in record:
+        text = (
+            f"Each rival's final loss minus {home}'s, seed by seed, in its 95% interval. Above 0, "
+            f"{home} is ahead. Each race has a folder of its own, under races/."
+        )
+        charts = _leads(results, list(record["over"][0]), styles)
+        sections.insert(0, Section("How the lead changes", text, charts=charts))
+    else:
+        sections += _details(source, results, styles)
+        sections.append(Section("Config", code=dump_yaml(record["config"])))
+    subtitle = f"{home} against {', '.join(rivals)}"
+    return Report(source.resolve().name, subtitle, sections, record["cautions"])
+
+
+def _details(source: Path, results: pd.DataFrame, styles: Styles) -> list[Section]:
+    trials, curves = (_table(source / f"{name}.csv") for name in ("trials", "curves"))
+    sections = []
     if len(curves):
         text = (
             "Means over the fresh seeds, in their 95% intervals. A complete shorter schedule "
@@ -87,9 +124,4 @@ def race_page(source: Path) -> Report:
             "that diverged or is off the scale. Any other tuned numbers differ between trials too."
         )
         sections.append(Section("Tuning", text, charts=_tuning(trials, styles)))
-    return Report(
-        source.resolve().name,
-        f"{results['player'][0]} against {', '.join(results['player'][1:])}",
-        [*sections, Section("Config", code=dump_yaml(record["config"]))],
-        record["cautions"],
-    )
+    return sections

@@ -2,6 +2,7 @@
 
 import json
 import os
+import shutil
 import signal
 import socket
 import subprocess
@@ -16,6 +17,7 @@ import yaml
 from scipy import stats
 from typer.testing import CliRunner
 
+import deepgames as dg
 from deepgames import lab, players
 from deepgames.cli.main import app
 from deepgames.lab.build.experiment import prepare
@@ -34,7 +36,7 @@ import optax
 def fragile(learning_rate=0.1):
     def rate(count):
         own = learning_rate(count) if callable(learning_rate) else learning_rate
-        return jnp.where(own > 0.3, jnp.nan, own)
+        return jnp.where(own > 0.15, jnp.nan, own)
     return optax.sgd(rate)
 
 def constant(learning_rate=0.1):
@@ -46,7 +48,6 @@ CONFIG = {
     "train": {"rounds": 20, "batch_size": 8},
     "race": {"against": ["sgd"], "trials": 3, "seeds": 2, "lengths": [0.2, 2.0]},
 }
-UNTIMED = ["seconds", "seconds_to_target", "speed_up_by_seconds"]
 
 
 def arrays(test_sign=1):
@@ -87,14 +88,18 @@ def test_trials_are_equal_share_a_compilation_and_may_diverge(raced):
     assert results[["player", "trials"]].values.tolist() == [["mine.fragile", 3], ["sgd", 3]]
     trials = pd.read_csv(folder / "trials.csv")
     own = trials[trials["player"] == "mine.fragile"]
-    assert own["rate"].tolist() == [0.1, 0.4, 0.025]
+    assert own["rate"].tolist() == [0.1, 0.2, 0.05]
     assert own["status"].tolist() == ["finished", "diverged", "finished"]
     assert "1 of mine.fragile's 3 trials diverged." in results.attrs["cautions"]
     for row in results.itertuples():
         tried = trials[trials["player"] == row.player]
         best = tried["rate"][tried["validation_loss"].idxmin()]
-        assert json.loads(row.setting) == {"player.learning_rate": best}
-        assert row.at_edge == (best in (tried["rate"].min(), tried["rate"].max()))
+        assert json.loads(row.setting)["player.learning_rate"] == best
+    assert results["at_edge"].tolist() == [False, True]  # three trials leave sgd's momentum untried
+    assert trials["player.momentum"].notna().tolist() == [False] * 3 + [True] * 3
+    for name in ("race.md", "race.tex"):
+        text = (folder / name).read_text("utf-8").replace("\\", "")
+        assert "momentum=0.9, weight_decay=0" in text and "had 3 trials of 20 rounds" in text
 
 
 @pytest.mark.slow
@@ -167,8 +172,11 @@ def test_a_race_that_is_stopped_and_killed_repeats_no_run_and_ignores_test_data(
     results = lab.resume(folder, plugins=[plugin], on_progress=lambda *own: calls.append(own))
     assert before.items() <= finished().items()
     assert calls[-1][0] == calls[-1][1]
-    same = [name for name in results if "test" not in name and name not in UNTIMED]
+    same = [name for name in results if "test" not in name and "seconds" not in name]
     pd.testing.assert_frame_equal(results[same], raced[0][same], check_exact=True)
+    # The kill fell inside the first turn, so only the second seed's runs are timed.
+    finals = pd.read_csv(folder / "finals.csv").query("rounds == 20 and seed == 2")
+    assert results["seconds"].tolist() == pytest.approx(finals["train_seconds"].tolist())
     assert (results["test_loss"] > 2 * raced[0]["test_loss"]).all()
     for changes, fault in [({"race.trials": 2}, "only be raised"), ({"seed": 1}, "invalidate")]:
         with pytest.raises(lab.BadInput, match=fault):
@@ -187,6 +195,36 @@ def test_resume_prints_the_table_and_the_report_keeps_text_as_text(raced, plugin
 
 
 @pytest.mark.slow
+@pytest.mark.parametrize(("stored_format", "fault"), [(3, "has been edited"), (2, "batch_size=8")])
+def test_an_edited_record_is_refused_and_left_alone(stored_format, fault, raced, plugin, tmp_path):
+    folder = shutil.copytree(raced[1], tmp_path / "race")
+    record = json.loads((folder / "race.json").read_text()) | {"format": stored_format}
+    record["config"]["train"]["batch_size"] = 4
+    (folder / "race.json").write_text(edited := json.dumps(record))
+    with pytest.raises(lab.BadInput, match=fault):
+        lab.resume(folder, {"race.seeds": 3}, plugins=[plugin])
+    assert (folder / "race.json").read_text() == edited and not list(folder.rglob("*-seed-3"))
+
+
+@pytest.mark.slow
+def test_a_series_is_its_races_on_one_compilation_and_resumes(raced, plugin, tmp_path):
+    def stop(done, *_):
+        if done > 30:
+            os.kill(os.getpid(), signal.SIGTERM)
+
+    folder, engines, begin = tmp_path / "series", [], Engine.__init__
+    given = {"over": {"train.rounds": [5, 20]}, "overrides": {"race.lengths": []}}
+    lab.race(CONFIG, **given, data=arrays(), plugins=[plugin], out=folder, on_progress=stop)
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(Engine, "__init__", lambda *a, **k: engines.append(1) or begin(*a, **k))
+        results = lab.resume(folder, plugins=[plugin])
+    assert len(engines) == 2 and results["train.rounds"].tolist() == [5, 5, 20, 20]
+    assert results["validation_loss"][2:].tolist() == raced[0]["validation_loss"].tolist()
+    assert "Lead in validation loss" in write_report(folder, figures=False).read_text("utf-8")
+    assert "| 20 | sgd |" in (folder / "race.md").read_text("utf-8")
+
+
+@pytest.mark.slow
 def test_objects_race_under_vmap_and_seconds_are_of_the_run_made_alone(tmp_path):
     results = lab.race(
         CONFIG,
@@ -200,7 +238,7 @@ def test_objects_race_under_vmap_and_seconds_are_of_the_run_made_alone(tmp_path)
         player=lambda learning_rate: optax.sgd(learning_rate),
     )
     trials, finals = (pd.read_csv(tmp_path / f"race/{name}.csv") for name in ("trials", "finals"))
-    assert trials["rate"].tolist() == [0.01, 0.04] * 2 and (trials["penalty.l2"] == 0.05).all()
+    assert trials["rate"].tolist() == [0.01, 0.02] * 2 and (trials["penalty.l2"] == 0.05).all()
     assert finals["vmapped_with"].tolist() == [0, 1, 1] * 2
     assert results["seconds"].tolist() == pytest.approx(finals["train_seconds"][::3].tolist())
     assert results["at_edge"].all() and "is at the edge" in results.attrs["cautions"][0]
@@ -219,7 +257,7 @@ def test_when_every_trial_of_the_first_rival_diverges_the_others_keep_their_figu
     assert results[["trials", "diverged_trials"]].values.tolist() == [[1, 0], [3, 3]]
     assert results["validation_loss"].notna().tolist() == [True, False]
     assert results["rounds_to_target"].isna().all()
-    assert "There is no target" in results.attrs["findings"][-1]
+    assert "cannot be compared" in results.attrs["findings"][-1]
     assert write_report(out).is_file()
     assert "1-sgd" in summary(out / "players/0-coin_betting/trial-000")["started_from"]
 
@@ -258,16 +296,35 @@ def test_two_hosts_share_the_trials_and_match_one(raced, plugin, tmp_path, reuse
     assert (first["hosts"], first["vmapped_with"]) == (2, 1)
 
 
-def test_the_race_of_text_nprop_has_the_model_and_batch_of_text_and_tunes_only_rates():
+def test_the_race_of_text_nprop_is_of_an_untuned_player_against_rivals_tuned_in_full():
     ours, plain = (
-        load_config(name, {"data.path": __file__}, Catalogue()) for name in ("text-nprop", "text")
+        load_config(name, {"data.path": __file__, "player.clip": 2.0}, Catalogue())
+        for name in ("text-nprop", "text")
     )
     assert (ours.data, ours.model, ours.train) == (plain.data, plain.model, plain.train)
-    field = entrants_of(ours, Catalogue(), 10)
-    assert [one.label for one in field] == ["nprop_optimiser", "adamw", "muon", "soap"]
-    for one in field:
-        assert list(one.ranges) == ["player.learning_rate"] and not one.notes
-        prepare(one.config, one.overrides(one.start, 10), Catalogue())
+    home, *rivals = entrants_of(ours, Catalogue(), 10)
+    assert not home.ranges and not home.notes and home.overrides({}, 7)["player.rounds"] == 7
+    tuned = {one.label: [key.removeprefix("player.") for key in one.ranges] for one in rivals}
+    assert tuned["adamw"] == ["learning_rate", "b1", "weight_decay"]
+    assert tuned["muon"][:4] == ["learning_rate", "momentum", "adam_scale", "weight_decay"]
+    for one in rivals:
+        assert (
+            prepare(one.config, one.overrides(one.start, 10), Catalogue()).config.player.clip == 2
+        )
+
+
+def test_a_users_search_space_holds_the_given_value_and_the_config_can_fix_a_number():
+    @dg.search_space(momentum=(0.5, 0.98), decay=(0.01, 1))
+    def mine(learning_rate=0.1, momentum=0.9, decay=0.1): ...
+
+    catalogue = Catalogue(objects={"player": mine})
+    changes = {
+        "player": {"name": "given.player", "momentum": 0.3},
+        "race.ranges.player.decay": None,
+    }
+    home, _ = entrants_of(load_config(CONFIG, changes, catalogue), catalogue, 10)
+    assert home.start == {"player.learning_rate": 0.1, "player.momentum": 0.3}
+    assert (home.ranges["player.momentum"].low, home.ranges["player.momentum"].high) == (0.3, 0.98)
 
 
 @pytest.mark.parametrize("name", players.RULES + players.RIVALS)
@@ -286,6 +343,7 @@ def test_each_of_our_players_can_be_a_rival(name):
     is_scheduled = isinstance(config.player.arguments.get("learning_rate"), dict)
     assert is_scheduled == (
         name in ("ogd", "nprop", "nprop_shared", "nprop_spectral", *players.RIVALS)
+        and name != "schedule_free_adamw"
     )
     assert is_scheduled != any("without one" in note for note in rival.notes)
 

@@ -6,23 +6,26 @@ from types import SimpleNamespace
 import numpy as np
 import pandas as pd
 import pytest
+from scipy import stats
 
 from deepgames import lab
 from deepgames.lab.config.schema import RaceConfig, Range
-from deepgames.lab.race.scoring import FIGURES, results_table, rounds_to
+from deepgames.lab.race.scoring import FIGURES, results_table, rounds_to_close
 from deepgames.lab.race.search import Tuner, open_sides
 from deepgames.lab.race.sentences import findings
 from deepgames.lab.race.stages import Outcome
+from deepgames.lab.race.tables import as_latex, as_markdown, race_tables
 from deepgames.lab.store.formatting import sweep_table, with_interval
 
 RATE = {"a": Range(low=0.25, high=4.0)}
 
 
 def searched(loss, trials, ranges=RATE, start=None, is_allowed=lambda _: True):
-    search, settings, losses = Tuner(ranges, start or {"a": 1.0}, 0, is_allowed), [], []
-    for _ in range(trials):
-        settings.append(search.after(settings, losses))
-        losses.append(loss(**settings[-1]))
+    search, settings, losses = Tuner(ranges, start or {"a": 1.0}, is_allowed), [], []
+    while len(settings) < trials and (setting := search.after(settings, losses)):
+        assert setting not in settings and is_allowed(setting)
+        settings.append(setting)
+        losses.append(loss(**setting))
     return settings, settings[np.argmin(losses)]
 
 
@@ -34,8 +37,8 @@ def test_ten_trials_find_the_best_rate_inside_its_range_or_far_outside(lowest):
 
 
 def test_a_range_widens_by_steps_until_the_budget_ends_and_is_then_at_its_edge():
-    settings, best = searched(lambda a: -a, 4)
-    assert [one["a"] for one in settings] == [1, 4, 16, 64]
+    settings, best = searched(lambda a: -a, 5)
+    assert [one["a"] for one in settings] == [1, 2, 4, 8, 22.63]
     assert open_sides(settings, best, "a") == [1]
 
 
@@ -43,9 +46,29 @@ def test_a_range_does_not_widen_if_it_is_fixed_or_the_player_would_refuse():
     fixed = {"a": Range(low=0.25, high=4.0, widen=False)}
     for settings, best in (
         searched(lambda a: -a, 6, fixed),
-        searched(lambda a: -a, 6, is_allowed=lambda one: one["a"] < 5),
+        searched(lambda a: -a, 6, is_allowed=lambda one: one["a"] <= 4),
     ):
+        assert len(settings) == 6
         assert best == {"a": 4} and open_sides(settings, best, "a") == [1]
+
+
+def test_refusals_and_repeats_cost_no_trial_and_the_search_ends_when_nothing_is_left():
+    sizes = {"n": Range(low=8, high=64, integers=True, widen=False)}
+    settings, best = searched(
+        lambda n: abs(n - 40), 50, sizes, {"n": 16}, lambda s: s["n"] % 8 == 0
+    )
+    assert best == {"n": 40} and 4 <= len(settings) <= 8
+
+
+def test_a_dozen_trials_tune_four_numbers_and_a_momentum_never_reaches_1():
+    ranges = RATE | {"m": Range(low=0.5, high=0.98), "s": RATE["a"], "d": Range(low=0.01, high=1.0)}
+    start = {"a": 1.0, "m": 0.9, "s": 1.0, "d": 0.1}
+
+    def loss(a, m, s, d):
+        return sum(math.log(ratio) ** 2 for ratio in (a / 2, (1 - m) / 0.25, s, d / 0.3))
+
+    assert loss(**searched(loss, 12, ranges, start)[1]) < 0.02 * loss(**start)
+    assert 0.999 < searched(lambda m, **_: -m, 30, ranges, start)[1]["m"] < 1
 
 
 def test_while_all_diverge_the_rate_falls():
@@ -84,49 +107,86 @@ def test_ranges_may_be_nested_or_dotted():
     ],
 )
 def test_rounds_to_a_target(losses, expected):
-    assert rounds_to(2.0, losses) == pytest.approx(expected, nan_ok=True)
+    gaps = {rounds: loss - 2 for rounds, loss in losses.items()}
+    assert rounds_to_close(gaps, 400) == pytest.approx(expected, nan_ok=True)
 
 
-@pytest.mark.parametrize(
-    ("validation", "test", "sentence"),
-    [
-        ((0.1, 0.2), (1, 0.1), "No difference can be seen between a and b"),
-        ((0.3, 0.2), (0.3, 0.2), "a beats b: its validation loss is lower by 0.30 ± 0.20.\n"),
-        ((-0.3, 0.2), (0.3, 0.2), "b beats a: its validation loss is lower by 0.30 ± 0.20. The te"),
-        ((0.3, np.nan), (0.3, np.nan), "One seed cannot show"),
-        ((np.nan, np.nan), (np.nan, np.nan), "cannot be compared"),
-    ],
-)
-def test_findings(validation, test, sentence):
-    results = pd.DataFrame({"player": ["a", "b"], "target": 2.0, "may_need_fewer": False})
-    results["rounds_to_target"], results["seconds_to_target"] = [50, 100], [4, 5]
-    for split, (mean, spread) in {"validation": validation, "test": test}.items():
-        results[f"{split}_loss_difference"], results[f"{split}_loss_difference_ci"] = mean, spread
-    said = "\n".join(findings(results))
-    assert sentence in said
-    assert "50 rounds, which is 2.00 times b's speed by rounds, and 1.25 times by seconds" in said
+def outcome(name, losses, seconds_a_round=(1, 1, 1), timed=(0, 1, 2)):
+    """`losses` has, for each length, one for each seed."""
+
+    def run(rounds, seed):
+        figures = dict.fromkeys(FIGURES, losses[rounds][seed])
+        return figures | {"status": "finished", "train_seconds": seconds_a_round[seed] * rounds}
+
+    finals = {n: {seed: run(n, seed) for seed in range(len(own))} for n, own in losses.items()}
+    entrant = SimpleNamespace(label=name, ranges={})
+    return Outcome(entrant, None, [{}], [run(400, 0)], finals, list(timed))
 
 
-def test_speed_ups_are_to_each_rivals_own_final_loss():
-    def outcome(name, seconds_a_round, losses):
-        def run(rounds):
-            figures = dict.fromkeys(FIGURES, losses[rounds]) | {
-                "train_seconds": seconds_a_round * rounds
-            }
-            return figures | {"status": "finished", "rounds": rounds, "vmapped_with": 0}
-
-        finals = {rounds: {1: run(rounds)} for rounds in losses}
-        return Outcome(SimpleNamespace(label=name), None, [{}], [run(400)], finals)
-
-    own = outcome("own", 2, {100: 3.0, 400: 1.0})
+def test_a_speed_up_is_to_each_rivals_own_loss_and_a_bound_is_called_one():
+    noise = np.array([-0.1, 0, 0.1])
+    own = outcome("own", {100: 3 + noise, 400: 1 + noise}, (2, 2, 2))
     ends = {"halfway": 2.0, "poor": 4.0, "better": 0.5}
-    rivals = [outcome(name, 3, {400: loss}) for name, loss in ends.items()]
+    rivals = [outcome(name, {400: [loss] * 3}, (2, 3, 4.5)) for name, loss in ends.items()]
     table = results_table([own, *rivals], 400)
     np.testing.assert_allclose(table["speed_up_by_rounds"], [np.nan, 2, 4, np.nan])
     np.testing.assert_allclose(table["speed_up_by_seconds"], [np.nan, 3, 6, np.nan])
-    said = "\n".join(findings(table))
-    assert "own is at least 4.00 times as fast by rounds, and 6.00 times by seconds" in said
-    assert "own does not reach the validation loss at which better ends." in said
+    # The loss falls by 2 as the length grows fourfold, so a doubt of h is a factor of 2^h.
+    doubt = stats.ttest_1samp(noise, 0).confidence_interval().high * math.log(2)
+    paces = stats.ttest_1samp(np.log([1 / 1.5, 1, 1.5]), 0).confidence_interval().high
+    for clock, middle, spread in [("rounds", 2, doubt), ("seconds", 3, math.hypot(doubt, paces))]:
+        ends = table.loc[1, [f"speed_up_by_{clock}_low", f"speed_up_by_{clock}_high"]]
+        assert ends.tolist() == pytest.approx(middle * np.exp([-spread, spread]))
+    halfway, poor, better = findings(table)
+    assert "own beats halfway" in halfway and "by rounds is 2.00 (1.68 to 2.38)" in halfway
+    assert "by rounds is at least 4," in poor
+    assert better.startswith("better beats own") and "speed-up" not in better
+
+
+@pytest.mark.parametrize("seed", range(40))
+def test_a_speed_up_is_claimed_only_where_the_losses_differ(seed):
+    rng = np.random.default_rng(seed)
+    own, rival = (
+        outcome(name, {n: lead - 0.1 * np.log(n) + rng.normal(0, 0.03, 3) for n in lengths})
+        for name, lead, lengths in [
+            ("a", rng.uniform(1.8, 2.2), (100, 200, 300, 400, 600, 1600)),
+            ("b", 2, (300, 400)),
+        ]
+    )
+    table = results_table([own, rival], 400)
+    (said,), row = findings(table), table.iloc[1]
+    low, high = row["speed_up_by_rounds_low"], row["speed_up_by_rounds_high"]
+    is_seen = stats.ttest_rel(own.losses(400), rival.losses(400)).pvalue < 0.05
+    assert said.startswith("No difference can be seen") != is_seen
+    assert not low > row["speed_up_by_rounds"] and not high < row["speed_up_by_rounds"]
+    if not is_seen:
+        assert "speed-up" not in said and not low > 1 and not high < 1
+        assert "(" not in race_tables(table)["Speeds"].rows[1][-2]
+
+
+def test_seconds_are_only_of_runs_that_took_turns():
+    own = outcome("a", {200: [2.0] * 3, 400: [1.0] * 3}, (1, 50, 4), timed=(0, 2))
+    rival = outcome("b", {400: [2.0] * 3}, timed=())
+    np.testing.assert_allclose(results_table([own, rival], 400)["seconds"], [800, np.nan])
+
+
+@pytest.mark.parametrize(
+    ("losses", "sentence"),
+    [([2.0], "One seed cannot show"), ([2.0, math.inf, 2.0], "cannot be compared")],
+)
+def test_nothing_is_claimed_without_an_interval(losses, sentence):
+    own = outcome("a", {200: [0.5] * len(losses), 400: [0.1] * len(losses)}, timed=[0])
+    (said,) = findings(results_table([own, outcome("b", {400: losses}, timed=[0])], 400))
+    assert sentence in said and "speed-up" not in said
+
+
+def test_names_stay_text_in_markdown_and_latex():
+    name = "<b>a|b_c$%\\x"
+    table = results_table([outcome(n, {400: [1.0, 2.0, 3.0]}) for n in (name, "b")], 400)
+    tables = race_tables(table, with_ranges=True)
+    assert "| \\<b\\>a\\|b\\_c\\$%\\\\x | 2.0 ± 2.5 |" in as_markdown(tables, [])
+    escaped = r"$<$b$>$a$|$b\_c\$\%\textbackslash{}x & 2.0 $\pm$ 2.5 &"
+    assert escaped in as_latex(tables, []) and as_latex(tables, [name]).isascii()
 
 
 def test_a_mean_is_shown_to_the_digits_of_its_interval():

@@ -11,7 +11,7 @@ import deepgames as dg
 from deepgames._xla.jaxprs import operations
 from deepgames.network.stock.resnet import ResNet
 from deepgames.network.stock.transformer import Transformer
-from deepgames.players.plain import hidden_kernels
+from deepgames.players.plain import kernels_of
 
 RATE, DECAY, B1, B2, ROUNDS = 0.05, 0.3, 0.8, 0.9, 9
 SHAPES = {
@@ -65,6 +65,14 @@ def muon_steps(grads):
         yield 0.2 * np.sqrt(max(m.shape)) * (u * s) @ vt
 
 
+def normuon_steps(grads):
+    """A unit is a column. The matrix's step keeps the norm of Muon's, as in the authors' code."""
+    v = 0
+    for step in muon_steps(grads):
+        v = 0.95 * v + 0.05 * np.mean(step**2, axis=0)
+        yield step / np.sqrt(v) * np.linalg.norm(step) / np.linalg.norm(step / np.sqrt(v))
+
+
 def soap_steps(grads, max_side=4096):
     """Algorithms 3 and 4 of Vyas et al., refreshed every third round."""
     first, *grads = grads
@@ -90,6 +98,7 @@ CASES = {
     "adamw": (ADAM, adam_steps, adam_steps),
     "sgd": ({}, nesterov_steps, nesterov_steps),
     "muon": (ADAM | {"adam_scale": 2}, muon_steps, lambda g: (2 * s for s in adam_steps(g))),
+    "normuon": (ADAM, normuon_steps, adam_steps),
     "soap": (ADAM | {"refresh": 3}, soap_steps, adam_steps),
     "soap/one side": (
         ADAM | {"refresh": 3, "max_side": 3},
@@ -128,6 +137,78 @@ def test_each_matches_a_numpy_loop(case, x64):
         np.testing.assert_allclose(found[name], w, atol=1e-7, err_msg=name)
 
 
+def against_draws(name, weights, **constants):
+    grads = [drawn(seed) for seed in range(1, ROUNDS + 1)]
+    tx = getattr(dg.players, name)(dg.read(loss, weights, jnp.arange(3)), **ADAM, **constants)
+    return grads, jax.jit(lambda: played(tx, weights, grads))()
+
+
+def test_muonh_keeps_each_matrix_and_the_head_on_its_sphere_and_lets_a_zero_matrix_grow(x64):
+    weights = drawn(0) | {"tall": np.zeros((3, 4))}
+    grads, found = against_draws("muonh", weights, learning_rate=0.3, adam_scale=0.5)
+
+    def on_sphere(w, directions):
+        radius, is_ball = np.linalg.norm(w) or np.sqrt(w.shape[1]), not w.any()
+        for u in directions:
+            w = w - 0.3 * radius * u / np.linalg.norm(u)
+            w = w if is_ball and np.linalg.norm(w) < radius else w * radius / np.linalg.norm(w)
+        return w
+
+    for name, w in weights.items():
+        series = [g[name] for g in grads]
+        if name in MATRICES:
+            split, join = MATRICES[name]
+            pairs = zip(split(w), zip(*map(split, series), strict=True), strict=True)
+            expected = join([on_sphere(matrix, muon_steps(each)) for matrix, each in pairs])
+        elif name == "last":
+            expected = on_sphere(w, adam_steps(series))
+        else:
+            expected = w - 0.15 * sum(adam_steps(series))
+        np.testing.assert_allclose(found[name], expected, atol=1e-7, err_msg=name)
+
+
+def test_schedule_free_adamw_is_algorithm_1_of_defazio_et_al(x64):
+    grads, found = against_draws(
+        "schedule_free_adamw", drawn(0), learning_rate=RATE, warmup=4, weight_decay=DECAY
+    )
+    for name, y in drawn(0).items():
+        x, z, v, total = y, y, 0, 0
+        for t, g in enumerate((own[name] for own in grads), 1):
+            rate, v = RATE * min(t / 4, 1), B2 * v + (1 - B2) * g * g
+            z = z - rate * (g / (np.sqrt(v / (1 - B2**t)) + 1e-8) + DECAY * y * (name != "bias"))
+            total += rate**2
+            x = x + rate**2 / total * (z - x)
+            y = B1 * x + (1 - B1) * z
+        np.testing.assert_allclose(found[name], y, atol=1e-7, err_msg=name)
+
+
+def test_prodigy_follows_its_authors_rule_on_a_quadratic(x64):
+    def flat(tree):
+        return np.concatenate([np.ravel(tree[name]) for name in SHAPES])
+
+    tree, reading = drawn(0), dg.read(loss, drawn(0), jnp.arange(3))
+    tx = dg.players.prodigy(reading, 0.8, weight_decay=DECAY, **ADAM)
+    state, update = tx.init(tree), jax.jit(tx.update)
+    w = first = flat(tree)
+    decays = flat({name: np.full(shape, name != "bias") for name, shape in SHAPES.items()})
+    d, m, v, s, r, b3 = 1e-6, 0, 0, 0, 0, B2**0.5
+    for t in range(1, 61):  # the gradient of ½‖w‖² is w
+        step, state = update(tree, state, tree)
+        tree = optax.apply_updates(tree, step)
+        rate = 0.8 * d * np.sqrt(1 - B2**t) / (1 - B1**t)
+        m, v = B1 * m + (1 - B1) * d * w, B2 * v + (1 - B2) * (d * w) ** 2
+        r, s = b3 * r + d * rate * w @ (first - w), b3 * s + d * d * w
+        d = max(d, r / np.abs(s).sum())
+        w = w - rate * (m / (np.sqrt(v) + d * 1e-8) + DECAY * decays * w)
+    assert d > 1e-3
+    np.testing.assert_allclose(flat(tree), w, atol=1e-7)
+
+
+def test_a_search_space_names_only_arguments():
+    with pytest.raises(ValueError, match="must name arguments.*'beta'"):
+        dg.search_space(beta=(0.5, 0.9))(optax.sgd)
+
+
 @pytest.mark.slow
 def test_soap_under_vmap_is_the_same_and_factorises_single_matrices_in_a_loop(x64):
     weights, grads = drawn(0), [drawn(seed) for seed in range(1, ROUNDS + 1)]
@@ -148,7 +229,7 @@ def test_soap_under_vmap_is_the_same_and_factorises_single_matrices_in_a_loop(x6
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("name", ["muon", "soap"])
+@pytest.mark.parametrize("name", ["muon", "normuon", "soap"])
 def test_a_zero_gradient_moves_nothing_in_bfloat16(name):
     weights = jax.tree.map(lambda v: jnp.asarray(v, jnp.bfloat16), drawn(0))
     tx = getattr(dg.players, name)(dg.read(loss, weights, jnp.arange(3)), weight_decay=0)
@@ -157,7 +238,7 @@ def test_a_zero_gradient_moves_nothing_in_bfloat16(name):
 
 
 def shapes_in(function, weights, *args):
-    return {k.leaf.path: k.shape for k in hidden_kernels(dg.read(function, weights, *args))}
+    return {k.leaf.path: k.shape for k in kernels_of(dg.read(function, weights, *args), "hidden")}
 
 
 def shapes_of(model: nn.Module, x):

@@ -9,7 +9,7 @@ import pytest
 from jax.lax import stop_gradient
 
 import deepgames as dg
-from deepgames.players.plain import hidden_kernels
+from deepgames.players.plain import kernels_of
 
 SHAPES = {
     "table": (10, 6),
@@ -86,7 +86,7 @@ def test_roles(name):
 
 def test_roles_are_printed_and_can_be_overridden():
     reading = dg.read(plain, WEIGHTS, IDS, roles={"head": "hidden", "w": "other"})
-    assert [kernel.leaf.path for kernel in hidden_kernels(reading)] == ["head"]
+    assert [kernel.leaf.path for kernel in kernels_of(reading, "hidden")] == ["head"]
     assert ["head", "dense", "hidden"] in [line.split()[:3] for line in repr(reading).splitlines()]
     game = dg.Game(nn.Dense(3), dg.errors.squared, optax.sgd(1), roles={"dense": "hidden"})
     state = jax.eval_shape(game.init, jax.random.key(0), jnp.ones((1, 2)))

@@ -1,9 +1,12 @@
 """A config as flat keys: which numbers a sweep can trace, and which a resume may change."""
 
-from collections.abc import Mapping
+import itertools
+import math
+from collections.abc import Mapping, Sequence
 from pathlib import PureWindowsPath
 from typing import Any
 
+from deepgames.lab.config.bad_input import BadInput
 from deepgames.lab.config.catalogue import ALL_ROUNDS, Catalogue
 from deepgames.lab.config.schema import Config
 
@@ -21,6 +24,7 @@ RESUMABLE = (
     "race",
 )
 _RULES = ("player", "within", "penalty", "gates", "init_scale", "init_bias")
+MAX_MEMBERS = 10_000
 
 
 def flatten(tree: Any, above: Key = ()) -> dict[Key, Any]:
@@ -28,6 +32,19 @@ def flatten(tree: Any, above: Key = ()) -> dict[Key, Any]:
         return {above: tree}
     items = tree.items() if isinstance(tree, dict) else enumerate(tree)
     return {k: v for key, item in items for k, v in flatten(item, (*above, str(key))).items()}
+
+
+def grid_settings(grid: Mapping[str, Sequence[Any]], seeds: int = 1) -> list[dict[str, Any]]:
+    """Every combination of some keys' values, each of which is to be run on so many `seeds`."""
+    for key, values in grid.items():
+        if isinstance(values, str | Mapping) or not hasattr(values, "__len__") or not len(values):
+            raise BadInput(f"{key}: give a list of one or more values, as in {key}=A,B,C.")
+        if len(set(map(repr, values))) < len(values):
+            raise BadInput(f"{key}: a value is listed twice, which would count its runs twice.")
+    if (members := seeds * math.prod(map(len, grid.values()))) > MAX_MEMBERS:
+        raise BadInput(f"This grid has {members:,} members; a sweep may have {MAX_MEMBERS:,}.")
+    lists = [[v.item() if hasattr(v, "item") else v for v in values] for values in grid.values()]
+    return [dict(zip(grid, values, strict=True)) for values in itertools.product(*lists)]
 
 
 def may_be_traced(key: Key, value: object) -> bool:

@@ -153,7 +153,7 @@ class Schedule(Keys):
 
 class RaceConfig(Keys):
     against: Annotated[list[str], BeforeValidator(listed)] = []
-    trials: Annotated[int, Field(ge=1, le=10_000)] = 10
+    trials: Annotated[int, Field(ge=1, le=10_000)] = 12
     seeds: Annotated[int, Field(ge=1, le=1000)] = 5
     ranges: Ranges = {}
     rivals: dict[str, Rival] = {}

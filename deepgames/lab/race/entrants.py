@@ -8,19 +8,19 @@ from typing import Any
 
 from deepgames import players
 from deepgames.lab.config.bad_input import BadInput, blame
-from deepgames.lab.config.catalogue import Catalogue, values_taken
+from deepgames.lab.config.catalogue import ALL_ROUNDS, Catalogue, values_taken
 from deepgames.lab.config.flat_keys import flatten
-from deepgames.lab.config.loading import load_config
+from deepgames.lab.config.loading import load_config, validated
 from deepgames.lab.config.schema import Config, RaceConfig, Range, Rival
 from deepgames.lab.race.search import Setting, rounded, scaled, unscaled
 
 RATE = "player.learning_rate"
-STEPS = f"{RATE}.steps"
+CLIP = "player.clip"
 RATE_NAMES = ("learning_rate", "first_step")  # the second is regret matching's
 USUAL_RATE = 0.01  # for a player that has no default
 REACH = 4.0  # a rate's range, unless one is given, runs this factor each way
 # These say what the players are compared on, so they must be the same for all.
-_NOT_TUNED = ("seed", "data", "error", "race", "certify", "train.rounds", "train.epochs", STEPS)
+_NOT_TUNED = ("seed", "data", "error", "race", "certify", "train.rounds", "train.epochs")
 
 
 @dataclasses.dataclass(frozen=True)
@@ -33,12 +33,23 @@ class Entrant:
     notes: list[str]
     key: str  # where the user can change it
 
+    @property
+    def length_keys(self) -> list[str]:
+        """The player's keys that stand for the length of the run."""
+        values = flatten(self.config["player"], ("player",))
+        return [".".join(key) for key, value in values.items() if value == ALL_ROUNDS]
+
+    @property
+    def identity(self) -> str:
+        """The same in races that differ only in their length."""
+        train = self.config["train"] | {"rounds": None, "epochs": None}
+        return repr((self.label, self.ranges, self.config | {"train": train}))
+
     def overrides(self, setting: Setting, rounds: int) -> dict[str, Any]:
-        changes: dict[str, Any] = {"train.rounds": rounds, **setting}
-        if self.is_scheduled:
-            changes[STEPS] = rounds
-            if RATE in changes:
-                changes[f"{RATE}.peak_value"] = changes.pop(RATE)
+        """Lengths are written as numbers, so that one compilation can serve them all."""
+        changes = dict.fromkeys(["train.rounds", *self.length_keys], rounds) | setting
+        if self.is_scheduled and RATE in changes:
+            changes[f"{RATE}.peak_value"] = changes.pop(RATE)
         return changes
 
 
@@ -65,15 +76,31 @@ def _rate_in(config: Config, name: str, catalogue: Catalogue, rounds: int) -> fl
 def _takes_only_a_number(name: str, catalogue: Catalogue) -> bool:
     """Some of our rules, such as AdaGrad, are defined with a fixed rate, and say so by its type."""
     rate = catalogue.parameters("player", name)["learning_rate"]
-    return name in players.RULES and rate.annotation in (float, float | None)
+    return name in players.__all__ and rate.annotation in (float, float | None)
 
 
 def _first_value(interval: Range, configured: Any) -> float:
-    if type(configured) in (int, float) and interval.low <= configured <= interval.high:
-        return rounded(interval, configured) if interval.integers else float(configured)
+    if type(configured) in (int, float):
+        inside = min(max(configured, interval.low), interval.high)
+        return rounded(interval, inside) if interval.integers else float(inside)
     return unscaled(
         interval, (scaled(interval, interval.low) + scaled(interval, interval.high)) / 2
     )
+
+
+def _declared(name: str, catalogue: Catalogue, values: Mapping[str, Any]) -> dict[str, Range]:
+    """A player's `search_space`, widened to hold the values that it is given."""
+    ranges = {}
+    for argument, ends in getattr(catalogue.find("player", name), "search_space", {}).items():
+        with blame(f"player.name: the search_space of {name} for {argument}"):
+            interval, given = validated(Range, ends), values.get(key := f"player.{argument}")
+        if isinstance(given, dict):  # a schedule has no one value to tune
+            continue
+        if isinstance(given, int | float):
+            wider = {"low": min(interval.low, given), "high": max(interval.high, given)}
+            interval = interval.model_copy(update=wider)
+        ranges[key] = interval
+    return ranges
 
 
 def _entrant(
@@ -85,39 +112,44 @@ def _entrant(
     catalogue: Catalogue,
     rounds: int,
 ) -> Entrant:
+    tree, notes, player = config.as_dict(), [], config.player.name
+    tree["player"] = arguments = catalogue.defaults("player", player) | tree["player"]
+    takes = {*catalogue.parameters("player", player), *arguments}
+    sets_its_steps = "rounds" in arguments and "learning_rate" not in arguments
+    default: dict[str, Range | None] = {}
+    for name in [name for name in RATE_NAMES if name in takes and not sets_its_steps][:1]:
+        arguments[name] = rate = _rate_in(config, name, catalogue, rounds)
+        default[f"player.{name}"] = Range(low=rate / REACH, high=rate * REACH)
+    values = {".".join(path): value for path, value in flatten(tree).items()}
+    values |= {f"player.{name}": value for name, value in arguments.items()}
+    if not sets_its_steps:
+        default |= _declared(player, catalogue, values)
+    is_scheduled = rules.schedule is not None and RATE in default
+    is_scheduled = is_scheduled and not _takes_only_a_number(player, catalogue)
+    if rules.schedule is not None and is_scheduled:
+        shape = {"peak_value": values[RATE], "steps": ALL_ROUNDS, **dict(rules.schedule)}
+        arguments["learning_rate"] = {"name": "warmup_decay", **shape}
+        values |= {f"{RATE}.{name}": value for name, value in shape.items()}
+    elif rules.schedule is not None and not sets_its_steps:
+        notes.append(f"{label} cannot take a schedule, so it played without one.")
     for name in given:
-        if any(f"{name}.".startswith(f"{fixed}.") for fixed in _NOT_TUNED):
+        is_fixed = any(f"{name}.".startswith(f"{fixed}.") for fixed in _NOT_TUNED)
+        if is_fixed or values.get(name) == ALL_ROUNDS:
             raise BadInput(f"{key}.ranges.{name}: it must be the same for all, so cannot be tuned.")
         if name == f"{RATE}.peak_value":
             raise BadInput(f"{key}.ranges.{name}: give the peak's range as that of {RATE}.")
-    tree, notes = config.as_dict(), []
-    tree["player"] = catalogue.defaults("player", config.player.name) | tree["player"]
-    takes = {*catalogue.parameters("player", config.player.name), *config.player.arguments}
-    values = {".".join(path): value for path, value in flatten(tree).items()}
-    default: dict[str, Range | None] = {}
-    for name in [name for name in RATE_NAMES if name in takes][:1]:
-        values[f"player.{name}"] = rate = _rate_in(config, name, catalogue, rounds)
-        default[f"player.{name}"] = Range(low=rate / REACH, high=rate * REACH)
-        tree["player"][name] = rate
-    is_scheduled = rules.schedule is not None and RATE in default
-    is_scheduled = is_scheduled and not _takes_only_a_number(config.player.name, catalogue)
-    if rules.schedule is not None and is_scheduled:
-        shape = {"peak_value": values[RATE], "steps": rounds, **dict(rules.schedule)}
-        tree["player"]["learning_rate"] = {"name": "warmup_decay", **shape}
-        values |= {f"{RATE}.{name}": value for name, value in shape.items()}
-    elif rules.schedule is not None:
-        notes.append(f"{label} cannot take a schedule, so it played without one.")
-    ranges = {
-        name: interval for name, interval in (default | dict(given)).items() if interval is not None
-    }
-    if not ranges:
+    # The rate comes first, then what the user asked for, and then the rest of the search space.
+    order = dict.fromkeys([*list(default)[:1], *given, *default])
+    chosen = order | default | dict(given)
+    ranges = {name: interval for name, interval in chosen.items() if interval is not None}
+    if not ranges and not sets_its_steps:
         notes.append(f"{label} has no number to tune, so it had one trial. See {key}.ranges.")
     start = {name: _first_value(interval, values.get(name)) for name, interval in ranges.items()}
     return Entrant(label, tree, ranges, start, is_scheduled, notes, key)
 
 
 def _is_about_the_player(key: str) -> bool:
-    return bool({"player", "within"} & set(key.split(".")))
+    return key != CLIP and bool({"player", "within"} & set(key.split(".")))
 
 
 def _without_own_rules(tree: dict[str, Any]) -> tuple[dict[str, Any], list[str]]:
@@ -139,11 +171,11 @@ def _rivals_config(
 ) -> tuple[Config, list[str]]:
     """A rival has its own set, or the config's if it, or a player inside it, can take one.
 
-    Also gives the keys of the config that it ignores.
+    It keeps the config's clipping. Also gives the keys of the config that it ignores.
     """
     tree, dropped = _without_own_rules(tree)
     player = {"name": rival.player} if isinstance(rival.player, str) else rival.player or {}
-    tree["player"] = {"name": label} | player
+    tree["player"] = {"name": label, "clip": tree["player"].get("clip")} | player
     with blame(f"race.rivals.{label}.player" if "name" in player else "--against"):
         takes = set(catalogue.parameters("player", tree["player"]["name"]))
     if rival.within is not None:

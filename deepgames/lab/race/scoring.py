@@ -9,36 +9,35 @@ import numpy as np
 import pandas as pd
 
 from deepgames.lab.race.search import open_sides
-from deepgames.lab.race.stages import Outcome, validation_loss
+from deepgames.lab.race.stages import Outcome, crossing, validation_loss
 from deepgames.lab.store.results import half_width
 
 FIGURES = ("validation_loss", "validation_error", "test_loss", "test_error")
 
 
-def rounds_to(target: float, losses: Mapping[int, float]) -> float:
-    """The shortest schedule that ends at `target`, from the final loss at each length; or NaN.
+def rounds_to_close(gaps: Mapping[int, float], rounds: int) -> float:
+    """The length at which a gap to a target closes, or NaN if it is open at the longest.
 
-    Between two lengths, the loss is taken to be linear in the logarithm of the length.
+    Between two lengths, the gap is taken to be linear in the logarithm of the length.
     """
-    reaching = [rounds for rounds, loss in losses.items() if loss <= target < math.inf]
-    if not reaching:
+    short, long = crossing(gaps, rounds)
+    if math.isinf(long):
         return math.nan
-    long = min(reaching)
-    short = max((rounds for rounds in losses if rounds < long), default=None)
-    if short is None or math.isinf(losses[short]):
+    if not short or math.isinf(gaps[short]):
         return long
-    return long * (short / long) ** ((target - losses[long]) / (losses[short] - losses[long]))
+    return long * (short / long) ** (gaps[int(long)] / (gaps[int(long)] - gaps[short]))
 
 
-def seconds_a_round(outcome: Outcome) -> float:
-    """The median over the winning setting's runs that had the machine to themselves."""
-    alone = [
-        run["train_seconds"] / run["rounds"]
-        for runs in outcome.finals.values()
-        for run in runs.values()
-        if run["status"] == "finished" and not run["vmapped_with"]
-    ]
-    return float(np.median(alone)) if alone else math.nan
+def _seconds(outcome: Outcome, rounds: int) -> np.ndarray:
+    """Of each run that took turns with the other players'; NaN for one that diverged."""
+    runs = [outcome.finals[rounds][seed] for seed in outcome.timed]
+    seconds = [run["train_seconds"] if run["status"] == "finished" else np.nan for run in runs]
+    return np.array(seconds or [np.nan])
+
+
+def seconds_a_round(outcome: Outcome, rounds: int) -> float:
+    """The geometric mean, so that a ratio of two is the mean of the ratios turn by turn."""
+    return float(np.exp(np.log(_seconds(outcome, rounds)).mean())) / rounds
 
 
 def edges(outcome: Outcome) -> dict[str, list[int]]:
@@ -60,29 +59,56 @@ def _interval(name: str, values: np.ndarray) -> dict[str, float]:
     return {name: values.mean(), f"{name}_ci": float(half_width(values))}
 
 
-def _rounds_needed(outcome: Outcome, target: float) -> float:
-    return rounds_to(target, {length: outcome.mean_loss(length) for length in outcome.finals})
+def _needed(outcome: Outcome, rival: Outcome, rounds: int, end: int = 0) -> tuple[float, bool]:
+    """The rounds to a rival's final loss, and whether even the shortest length tried reached it."""
+    if not np.isfinite(targets := rival.losses(rounds)).all():
+        return math.nan, False
+    gaps = outcome.gaps(targets, end)
+    needed = rounds_to_close(gaps, rounds)
+    return needed, not math.isnan(needed) and not crossing(gaps, rounds)[0]
 
 
-def _speed_ups(home: Outcome, rival: Outcome, rounds: int) -> dict[str, Any]:
-    """The rival's rounds and seconds over our own, to the loss at which the rival ends."""
-    target = math.inf if rival is home else rival.mean_loss(rounds)
-    ours, theirs = (np.round(_rounds_needed(one, target)) for one in (home, rival))
+def _speed_ups(home: Outcome, rival: Outcome, rounds: int) -> dict[str, float | bool]:
+    """The rival's rounds and seconds over our own, to the loss at which the rival ends.
+
+    The interval holds the lengths at which no difference from that loss could be seen, as in
+    Fieller, "Some Problems in Interval Estimation", 1954. An end beyond those tried is NaN.
+    """
+    theirs = math.nan if rival is home else _needed(rival, rival, rounds)[0]
+    (fewest, is_open), (ours, is_bound), (most, _) = (
+        _needed(home, rival, rounds, end) for end in (-1, 0, 1)
+    )
+    middle, low = theirs / ours, theirs / most
+    high = math.nan if is_open or math.isnan(theirs) else rounds / fewest
+    paces = np.log(_seconds(rival, rounds) / _seconds(home, rounds))
+    by_seconds, doubt = middle * math.exp(paces.mean()), float(half_width(paces))
+
+    def with_doubt(end: float, side: int) -> float:
+        """Errors in rounds and in their seconds are independent, so their squares add."""
+        centre = end if math.isnan(middle) else middle
+        spread = math.hypot(math.log(end / centre), doubt)
+        return centre * math.exp(paces.mean() + side * spread)
+
     return {
-        "speed_up_by_rounds": theirs / ours,
-        "speed_up_by_seconds": theirs * seconds_a_round(rival) / (ours * seconds_a_round(home)),
-        "speed_up_may_be_more": ours == min(home.finals, default=None),
+        "speed_up_by_rounds": middle,
+        "speed_up_by_rounds_low": low,
+        "speed_up_by_rounds_high": high,
+        "speed_up_by_seconds": by_seconds,
+        "speed_up_by_seconds_low": with_doubt(low, -1),
+        "speed_up_by_seconds_high": with_doubt(high, 1),
+        "speed_up_may_be_more": is_bound and rival is not home,
     }
 
 
-def _row(outcome: Outcome, home: Outcome, rounds: int, target: float) -> dict[str, Any]:
-    finals, pace = outcome.finals.get(rounds, {}).values(), seconds_a_round(outcome)
-    needed = _rounds_needed(outcome, target)
+def _row(outcome: Outcome, home: Outcome, first: Outcome, rounds: int) -> dict[str, Any]:
+    finals, pace = outcome.finals.get(rounds, {}).values(), seconds_a_round(outcome, rounds)
+    (needed, is_bound), target = _needed(outcome, first, rounds), first.losses(rounds).mean()
     row: dict[str, Any] = {
         "player": outcome.entrant.label,
         "trials": len(outcome.trials),
         "diverged_trials": sum(math.isinf(validation_loss(run)) for run in outcome.trials),
         "setting": None if outcome.best is None else json.dumps(outcome.settings[outcome.best]),
+        "ranges": json.dumps({key: [r.low, r.high] for key, r in outcome.entrant.ranges.items()}),
         "at_edge": bool(edges(outcome)),
         "seeds": len(finals),
         "diverged_seeds": sum(math.isinf(validation_loss(run)) for run in finals),
@@ -98,14 +124,13 @@ def _row(outcome: Outcome, home: Outcome, rounds: int, target: float) -> dict[st
         "target": target if math.isfinite(target) else math.nan,
         "rounds_to_target": np.round(needed),
         "seconds_to_target": pace * np.round(needed),
-        "may_need_fewer": bool(outcome.finals) and needed == min(outcome.finals),
+        "may_need_fewer": is_bound and outcome is not first,
         **_speed_ups(home, outcome, rounds),
     }
 
 
 def results_table(outcomes: Sequence[Outcome], rounds: int) -> pd.DataFrame:
-    target = outcomes[1].mean_loss(rounds)
-    return pd.DataFrame(_row(outcome, outcomes[0], rounds, target) for outcome in outcomes)
+    return pd.DataFrame(_row(outcome, outcomes[0], outcomes[1], rounds) for outcome in outcomes)
 
 
 def trials_table(outcomes: Sequence[Outcome]) -> pd.DataFrame:
@@ -141,9 +166,9 @@ def curves_table(outcomes: Sequence[Outcome], rounds: int) -> pd.DataFrame:
     """The winners' logs, with the seconds that a run on its own takes to each round."""
     kept = ["round", "online_loss", "validation_loss", "validation_error"]
     rows = [
-        [outcome.entrant.label, seed, row.round * seconds_a_round(outcome), *row]
+        [outcome.entrant.label, seed, row.round * seconds_a_round(outcome, rounds), *row]
         for outcome in outcomes
-        if math.isfinite(outcome.mean_loss(rounds))
+        if np.isfinite(outcome.losses(rounds)).all()
         for seed in outcome.finals[rounds]
         for row in pd.read_csv(outcome.final_folder(rounds, seed) / "metrics.csv")[kept].itertuples(
             index=False

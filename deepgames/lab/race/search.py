@@ -1,32 +1,41 @@
-"""Choosing a player's next trial from those before it. Nothing here trains, or keeps a state."""
+"""Choosing a player's next trial from those before it. Nothing here trains, or keeps a state.
+
+A trial changes one number of the best setting so far. With a dozen trials for several numbers,
+sampling them all at once would seldom leave the rate, which matters most, near its best.
+"""
 
 import dataclasses
 import itertools
 import math
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from typing import Any
-
-import numpy as np
 
 from deepgames.lab.config.schema import Range
 
 Setting = dict[str, float]
-NEAR = 0.1  # the share of a range, at each end, that counts as its edge
-FINE = 0.05  # a gap between trials that is below this share of the range is not split
-OPENING = 3  # trials before Optuna has enough to go by
+STRIDES = [1 / 4, 1 / 8, 1 / 16, 1 / 32, 1 / 64]  # as shares of a range
+NEAREST = 8  # how far to look, each way, for a whole number that is allowed
+
+
+def _is_a_momentum(interval: Range) -> bool:
+    return 0.5 <= interval.low and interval.high < 1
 
 
 def scaled(interval: Range, value: float) -> float:
+    """A value's place on the scale along which equal strides matter about equally."""
+    if _is_a_momentum(interval):
+        return math.log(value / (1 - value))
     return math.log(value) if interval.low > 0 else value
 
 
 def unscaled(interval: Range, place: float) -> float:
+    if _is_a_momentum(interval):
+        return min(rounded(interval, 1 / (1 + math.exp(-place))), 0.9999)
     return rounded(interval, math.exp(place) if interval.low > 0 else place)
 
 
 def rounded(interval: Range, value: float) -> float:
     if not interval.integers:
-        return float(f"{value:.6g}")
+        return float(f"{value:.4g}")
     return max(round(value), 1) if interval.low > 0 else round(value)
 
 
@@ -45,82 +54,53 @@ def open_sides(settings: Sequence[Setting], best: Setting, key: str) -> list[int
 
 @dataclasses.dataclass(frozen=True)
 class Tuner:
-    """The first of `ranges` is the main one, whose best value is bracketed before all else."""
+    """It tunes the numbers in the order of `ranges`, with ever shorter strides."""
 
     ranges: Mapping[str, Range]
     start: Setting
-    seed: int
     is_allowed: Callable[[Setting], bool]
 
-    def after(self, settings: Sequence[Setting], losses: Sequence[float]) -> Setting:
-        """The next setting. The last `settings` have no loss if they are yet to be played."""
-        if not settings:
-            return self.start
-        for setting in self._outwards(settings, losses):
-            if setting not in settings and self.is_allowed(setting):
-                return setting
-        return self._sampled(settings, losses)
+    def after(self, settings: Sequence[Setting], losses: Sequence[float]) -> Setting | None:
+        """A setting that is new and allowed, or None if there is none left to try.
 
-    def _ends(self, settings: Sequence[Setting], key: str) -> tuple[float, float]:
-        """A trial beyond a range has widened it."""
-        interval = self.ranges[key]
-        values = [interval.low, interval.high, *(setting[key] for setting in settings)]
-        return min(values), max(values)
-
-    def _outwards(self, settings: Sequence[Setting], losses: Sequence[float]) -> Iterator[Setting]:
-        """Settings like the best, but further out where nothing worse lies beyond it."""
-        main, at = next(iter(self.ranges)), best_of(losses)
-        is_lost = at is None and len(losses) > 0  # all diverged, so try a lower rate
-        best = min(settings, key=lambda one: one[main]) if is_lost else settings[at or 0]
-        for key, interval in self.ranges.items():
-            span, ends = (
-                scaled(interval, interval.high) - scaled(interval, interval.low),
-                self._ends(settings, key),
-            )
-            for side in [-1] if is_lost else open_sides(settings, best, key):
-                end = ends[side > 0]
-                is_near = abs(scaled(interval, end) - scaled(interval, best[key])) <= NEAR * span
-                if is_near and interval.widen:
-                    yield best | {key: unscaled(interval, scaled(interval, end) + side * span / 2)}
-                if key == main:
-                    yield best | {key: rounded(interval, end)}
-
-    def _gap(self, settings: Sequence[Setting], losses: Sequence[float]) -> dict[str, Any]:
-        """With one number to tune, the middle of the wider gap beside the best, until that is fine.
-
-        A few trials spread over the whole range would leave the best value a factor of 2 out.
+        The last `settings` have no loss if they are yet to be played.
         """
-        (key, interval), *others = self.ranges.items()
-        if others or interval.integers or (at := best_of(losses)) is None:
-            return {}
-        places = sorted({scaled(interval, setting[key]) for setting in settings})
-        best = scaled(interval, settings[at][key])
-        gaps = [pair for pair in itertools.pairwise(places) if best in pair]
-        low, high = max(gaps, key=lambda pair: pair[1] - pair[0], default=(best, best))
-        if high - low < FINE * (scaled(interval, interval.high) - scaled(interval, interval.low)):
-            return {}
-        return {key: [unscaled(interval, low + share * (high - low)) for share in (0.4, 0.6)]}
+        proposals = itertools.chain([self.start], self._proposals(settings, losses))
+        return next((p for p in proposals if p not in settings and self.is_allowed(p)), None)
 
-    def _sampled(self, settings: Sequence[Setting], losses: Sequence[float]) -> Setting:
-        import optuna  # slow to import
+    def _proposals(self, settings: Sequence[Setting], losses: Sequence[float]) -> Iterator[Setting]:
+        at, moves = best_of(losses), list(itertools.product(self.ranges, (1, -1)))
+        best = settings[at or 0] if settings else self.start
+        if at is None and losses and moves:  # all diverged, so try a lower rate
+            rate = moves[0][0]
+            yield from self._moved(min(settings, key=lambda one: one[rate]), rate, -1 / 2)
+        for stride, (key, side) in itertools.product(STRIDES[:3], moves):
+            here, reach = self._share(key, best), stride
+            beyond = [side * (self._share(key, other) - here) for other in settings]
+            if max(beyond, default=0) <= 0:  # the further it has come, the longer its strides
+                reach = max(stride, side * (here - self._share(key, self.start)) / 2)
+            if not any(0 < distance < 1.25 * stride for distance in beyond):
+                yield from self._moved(best, key, side * reach)
+        # Values that lost beside other settings of the other numbers get another chance.
+        for stride, (key, side) in itertools.product(STRIDES, moves):
+            yield from self._moved(best, key, side * stride)
 
-        def space(key: str, low: float, high: float) -> optuna.distributions.BaseDistribution:
-            if self.ranges[key].integers:
-                return optuna.distributions.IntDistribution(int(low), int(high), log=low > 0)
-            return optuna.distributions.FloatDistribution(low, high, log=self.ranges[key].low > 0)
+    def _share(self, key: str, setting: Setting) -> float:
+        """Where a number stands in its range: 0 at the low end, and 1 at the high."""
+        interval = self.ranges[key]
+        low, high = scaled(interval, interval.low), scaled(interval, interval.high)
+        return (scaled(interval, setting[key]) - low) / (high - low)
 
-        spaces = {key: space(key, *self._ends(settings, key)) for key in self.ranges}
-        seed = int(np.random.SeedSequence([self.seed, len(settings)]).generate_state(1)[0])
-        sampler = optuna.samplers.TPESampler(n_startup_trials=OPENING, seed=seed)
-        verbosity = optuna.logging.get_verbosity()
-        optuna.logging.set_verbosity(optuna.logging.WARNING)
-        try:
-            study = optuna.create_study(sampler=sampler)
-        finally:
-            optuna.logging.set_verbosity(verbosity)
-        study.add_trials(
-            optuna.trial.create_trial(params=setting, distributions=spaces, value=loss)
-            for setting, loss in zip(settings, losses, strict=False)
-        )
-        gap = {key: space(key, *ends) for key, ends in self._gap(settings, losses).items()}
-        return study.ask(gap or spaces).params
+    def _moved(self, setting: Setting, key: str, stride: float) -> Iterator[Setting]:
+        """`setting` with one number moved. A whole number has its neighbours to fall back on."""
+        interval, share = self.ranges[key], self._share(key, setting) + stride
+        low, high = scaled(interval, interval.low), scaled(interval, interval.high)
+        share = share if interval.widen else min(max(share, 0), 1)
+        aim = unscaled(interval, low + share * (high - low))
+        offsets = sorted(range(-NEAREST, NEAREST + 1), key=abs) if interval.integers else [0]
+        for value in (rounded(interval, aim + offset) for offset in offsets):
+            is_inside = interval.widen or value == aim or interval.low <= value <= interval.high
+            moved = setting | {key: value}
+            if (value - setting[key]) * stride > 0 and is_inside and self.is_allowed(moved):
+                yield moved
+                return

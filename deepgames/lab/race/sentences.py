@@ -1,16 +1,19 @@
 """What a race's table shows, and what it does not, in words."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 
 import pandas as pd
 
 from deepgames.lab.config.schema import RaceConfig
 from deepgames.lab.race.scoring import edges
 from deepgames.lab.race.stages import Outcome
+from deepgames.lab.race.tables import differs, speed_up
 from deepgames.lab.store.formatting import Row, counted, with_interval
 
 
-def method(rules: RaceConfig, rounds: int) -> str:
+def method(rules: RaceConfig, rounds: int | None) -> str:
+    """The races of a series need not have the same `rounds`."""
+    length = "" if rounds is None else f" of {counted(rounds, 'round')}"
     schedule = "Rates were constant."
     if rules.schedule is not None:
         schedule = (
@@ -18,10 +21,13 @@ def method(rules: RaceConfig, rounds: int) -> str:
             f"the last {rules.schedule.decay:.0%}, in place of any schedule in the config."
         )
     return (
-        f"Each player had {counted(rules.trials, 'trial')} of {counted(rounds, 'round')}. The one "
-        f"with the lowest validation loss was run again on {counted(rules.seeds, 'fresh seed')}. "
-        f"{schedule} Figures are means over those seeds, with 95% intervals. A difference is from "
-        f"the first row, seed by seed. Seconds are of training alone, with regret tracked."
+        f"Each player had {counted(rules.trials, 'trial')}{length}, or one "
+        f"if it had nothing to tune. The trial with the lowest validation loss was run again on "
+        f"{counted(rules.seeds, 'fresh seed')}. {schedule} Figures are means over those seeds, "
+        f"with 95% intervals. A difference is from the first player, seed by seed. The target is "
+        f"the first rival's final validation loss. A speed-up is a rival's rounds or seconds over "
+        f"the first player's, to the loss at which that rival ends. Seconds are of training "
+        f"alone, with regret tracked, in runs that took turns."
     )
 
 
@@ -32,7 +38,7 @@ def _comparison(home: Row, rival: Row) -> str:
         return f"{names} cannot be compared, as there is no result for every seed."
     if pd.isna(spread):
         return f"One seed cannot show whether {names} differ. Use --seeds 3 or more."
-    if abs(mean) <= spread:
+    if not differs(rival):
         return (
             f"No difference can be seen between {names}: their validation losses differ by "
             f"{with_interval(abs(mean), spread)}."
@@ -47,56 +53,44 @@ def _comparison(home: Row, rival: Row) -> str:
     )
 
 
-def _pace(row: Row, first: Row) -> str:
-    name, rounds = row["player"], row["rounds_to_target"]
-    if pd.isna(rounds):
-        return f"{name} does not reach it."
-    text = f"{name} reaches it in {rounds:,.0f} rounds"
-    if row["may_need_fewer"]:
-        text += " or fewer"
-    by_rounds, by_seconds = (first[k] / row[k] for k in ("rounds_to_target", "seconds_to_target"))
-    return (
-        f"{text}, which is {by_rounds:.2f} times {first['player']}'s speed by rounds, and "
-        f"{by_seconds:.2f} times by seconds."
-    )
-
-
 def _speed_up(home: Row, rival: Row) -> str:
-    goal = f"the validation loss at which {rival['player']} ends"
-    if pd.isna(rival["speed_up_by_rounds"]):
-        return f"{home['player']} does not reach {goal}."
-    return (
-        f"To {goal}, {home['player']} is {'at least ' if rival['speed_up_may_be_more'] else ''}"
-        f"{rival['speed_up_by_rounds']:.2f} times as fast by rounds, and "
-        f"{rival['speed_up_by_seconds']:.2f} times by seconds."
-    )
+    """Nothing is said of speed unless the losses differ."""
+    by_rounds, by_seconds = (speed_up(rival, clock) for clock in ("rounds", "seconds"))
+    if not differs(rival) or by_rounds is None:
+        return ""
+    timed = f", and by seconds {by_seconds}" if by_seconds else ""
+    goal = f"{rival['player']}'s final loss"
+    return f" To {goal}, {home['player']}'s speed-up by rounds is {by_rounds}{timed}."
 
 
 def findings(results: pd.DataFrame) -> list[str]:
-    home, first, *others = results.to_dict("records")
-    said = [_comparison(home, rival) for rival in (first, *others)]
-    if pd.isna(first["target"]):
-        said.append(f"There is no target, as {first['player']} has no result for every seed.")
-    else:
-        target = f"The target is the validation loss at which {first['player']} ends, "
-        paces = [_pace(row, first) for row in (home, *others)]
-        said.append(" ".join([f"{target}{first['target']:.4g}.", *paces]))
-    said += [_speed_up(home, rival) for rival in others if not pd.isna(rival["validation_loss"])]
-    if any("by rounds" in text for text in said):
-        said.append("Speeds are estimates, with no interval.")
-    return said
+    home, *rivals = results.to_dict("records")
+    return [_comparison(home, rival) + _speed_up(home, rival) for rival in rivals]
 
 
-def cautions(outcomes: Sequence[Outcome], results: pd.DataFrame) -> list[str]:
+def _edges(outcome: Outcome) -> list[str]:
+    best, words = outcome.settings[outcome.best or 0], {1: "higher", -1: "lower"}
+    untried = [
+        f"{words[sides[0]] if len(sides) == 1 else 'other'} {key} than {best[key]:g}"
+        for key, sides in edges(outcome).items()
+    ]
+    advice = f"If a better one is possible, raise --trials, or set {outcome.entrant.key}.ranges."
+    fault = f"{outcome.entrant.label}'s best setting is at the edge: it tried no"
+    return [f"{fault} {', and no '.join(untried)}. {advice}"] if untried else []
+
+
+def cautions(outcomes: Sequence[Outcome], results: pd.DataFrame, trials: int) -> list[str]:
     said = []
+    if any(outcome.finals and not outcome.timed for outcome in outcomes):
+        said.append(
+            "No seconds are given, as these winners never took turns in one sitting. To time "
+            "them, resume the race with more race.seeds."
+        )
     for outcome, row in zip(outcomes, results.to_dict("records"), strict=True):
-        name, best = row["player"], outcome.settings[outcome.best or 0]
-        for key, sides in edges(outcome).items():
-            untried = " or ".join({1: "higher", -1: "lower"}[side] for side in sides)
-            said.append(
-                f"{name}'s best {key}, {best[key]:.3g}, is at the edge: no {untried} value was "
-                f"tried. If one is possible, raise --trials, or set {outcome.entrant.key}.ranges."
-            )
+        name = row["player"]
+        said += _edges(outcome)
+        if outcome.entrant.ranges and row["trials"] < trials:
+            said.append(f"{name} had {counted(row['trials'], 'trial')}, as no other was allowed.")
         if row["diverged_trials"]:
             said.append(f"{row['diverged_trials']} of {name}'s {row['trials']} trials diverged.")
         if row["diverged_seeds"]:
@@ -109,3 +103,24 @@ def cautions(outcomes: Sequence[Outcome], results: pd.DataFrame) -> list[str]:
         for run in outcome.finals.get(row["rounds"], {}).values():
             said += [f"{name}: {warning}" for warning in run["warnings"]]
     return list(dict.fromkeys(said))
+
+
+def of_a_series(
+    over: Sequence[Mapping[str, object]], each: Sequence[pd.DataFrame], rules: RaceConfig
+) -> dict[str, str | list[str]]:
+    """What the races of a series said, each under its setting. What all said stands once."""
+    names = [", ".join(f"{key}={value}" for key, value in setting.items()) for setting in over]
+
+    def gathered(kind: str) -> list[str]:
+        lists = [results.attrs[kind] for results in each]
+        common = [text for text in lists[0] if all(text in other for other in lists)]
+        pairs = zip(names, lists, strict=True)
+        return common + [
+            f"With {n}: {text}" for n, own in pairs for text in own if text not in common
+        ]
+
+    return {
+        "method": f"The race was held for each {' and '.join(over[0])}. {method(rules, None)}",
+        "findings": gathered("findings"),
+        "cautions": gathered("cautions"),
+    }

@@ -4,7 +4,7 @@ import dataclasses
 import functools
 import math
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -16,6 +16,7 @@ from deepgames.lab.config.schema import RaceConfig
 from deepgames.lab.race.entrants import Entrant
 from deepgames.lab.race.search import Setting, Tuner, best_of
 from deepgames.lab.race.track import Heat, Track
+from deepgames.lab.store.results import half_width
 
 Summary = dict[str, Any]
 
@@ -36,14 +37,28 @@ class Outcome:
     trials: list[Summary] = dataclasses.field(default_factory=list)
     # The winning setting's runs, by their rounds and then by their fresh seeds.
     finals: dict[int, dict[int, Summary]] = dataclasses.field(default_factory=dict)
+    timed: list[int] = dataclasses.field(default_factory=list)  # seeds on which all took turns
 
     @property
     def best(self) -> int | None:
         return best_of([validation_loss(trial) for trial in self.trials])
 
-    def mean_loss(self, rounds: int) -> float:
-        losses = [validation_loss(run) for run in self.finals.get(rounds, {}).values()]
-        return float(np.mean(losses)) if losses else math.inf
+    def losses(self, rounds: int) -> np.ndarray:
+        """One for each fresh seed."""
+        return np.array([*map(validation_loss, self.finals.get(rounds, {}).values())] or [math.inf])
+
+    def gaps(self, targets: np.ndarray, end: int = 0) -> dict[int, float]:
+        """At each length, how far it ends above `targets`, seed by seed.
+
+        That is the mean, or with an `end` of -1 or 1 that end of the mean's 95% interval.
+        """
+
+        def gap(losses: np.ndarray) -> float:
+            if not np.isfinite(losses).all():
+                return math.inf
+            return np.mean(losses - targets) + (end and end * float(half_width(losses - targets)))
+
+        return {rounds: gap(self.losses(rounds)) for rounds in self.finals}
 
     def trial_folder(self, number: int) -> Path:
         return self.folder / f"trial-{number:03}"
@@ -53,23 +68,42 @@ class Outcome:
 
 
 def outcome_for(entrant: Entrant, place: int, folder: Path, settings: list[Setting]) -> Outcome:
+    """A number that a stored setting lacks was not tuned, and so had its first value."""
     name = re.sub(r"[^A-Za-z0-9_]+", "-", entrant.label)[:40].strip("-")
+    settings = [entrant.start | setting for setting in settings]
     return Outcome(entrant, folder / "players" / f"{place}-{name}", settings)
+
+
+def crossing(gaps: Mapping[int, float], rounds: int) -> tuple[int, float]:
+    """The length nearest to `rounds` that misses a target, and the next, which meets it.
+
+    They are 0 if no length below `rounds` misses, and infinity if none above it meets. Looking
+    outwards from `rounds` makes every speed-up agree with the losses at that length.
+    """
+    missing = [n for n in gaps if gaps[n] > 0]
+    meeting = [n for n in gaps if gaps[n] <= 0]
+    long = min((n for n in meeting if n >= rounds), default=math.inf)
+    short = max((n for n in missing if n < long), default=0)
+    return short, min((n for n in meeting if short < n <= long), default=math.inf)
 
 
 class Stages:
     """Runs that have ended are read and not played, so going through again resumes a race.
 
-    `on_chosen` is called when trials have been chosen, before they are played.
+    `turns` lists the folders of runs that were played whole, one straight after another, and grows.
+    `save` is called before a run is played, and after a turn.
     """
 
-    def __init__(self, base: Experiment, track: Track, on_chosen: Callable[[], None]) -> None:
+    def __init__(
+        self, base: Experiment, track: Track, turns: list[list[str]], save: Callable[[], None]
+    ) -> None:
         config, rounds = base.config, base.rounds
         # Each point of a curve is a pass over the validation data, so a short run has few.
         passes = rounds * base.source.batch_size / len(base.source.evaluated["validation"])
         self.log_every = math.ceil(rounds / int(np.clip(passes / 2, 4, 20)))
         self.rules = config.race or RaceConfig()
-        self.seed, self.rounds, self.track, self.on_chosen = config.seed, rounds, track, on_chosen
+        self.seed, self.rounds, self.track = config.seed, rounds, track
+        self.turns, self.save = turns, save
         is_spread = config.train.shard == "members"
         self.width = self.rules.together or (jax.device_count() if is_spread else 1)
         self.seeds = [(self.seed + 1 + at) % 2**32 for at in range(self.rules.seeds)]
@@ -77,64 +111,76 @@ class Stages:
 
     def play(self, outcomes: list[Outcome]) -> None:
         runs = sum(self._budget(one) + len(self.seeds) for one in outcomes)
-        self.track.expected = runs * self.rounds
+        self.track.expected += runs * self.rounds
         for outcome in outcomes:
             self._tune(outcome)
         winners = [outcome for outcome in outcomes if outcome.best is not None]
-        self._rerun(winners, self.rounds)
-        targets = [rival.mean_loss(self.rounds) for rival in outcomes[1:]]
-        for outcome in winners:
-            # The config's own player is timed against every rival, and the rest against the first.
-            for target in filter(math.isfinite, targets if outcome is outcomes[0] else targets[:1]):
-                self._shorten(outcome, target)
+        self._take_turns(winners)
+        home, *rivals = outcomes
+        for rival in rivals:
+            for end in (0, -1, 1) if len(self.seeds) > 1 else (0,):
+                self._find_length(home, rival, end)
+            self._find_length(rival, rivals[0], 0)
 
     def _budget(self, outcome: Outcome) -> int:
         return self.rules.trials if outcome.entrant.ranges else 1
 
     def _tune(self, outcome: Outcome) -> None:
         entrant, settings, budget = outcome.entrant, outcome.settings, self._budget(outcome)
-        is_allowed = functools.partial(self.track.allows, entrant, rounds=self.rounds)
-        search = Tuner(entrant.ranges, entrant.start, self.seed, is_allowed)
         width = self.width if budget > 1 else 1
-        for first in range(0, budget, width):
-            wave = range(first, min(first + width, budget))
-            while len(settings) < wave.stop:
-                settings.append(search.after(settings, list(map(validation_loss, outcome.trials))))
-            self.on_chosen()
+        allows = functools.cache(
+            lambda own: self.track.allows(entrant, self.rounds, width, dict(own))
+        )
+        search = Tuner(entrant.ranges, entrant.start, lambda own: allows(tuple(own.items())))
+        while (first := len(outcome.trials)) < budget:
+            stop, losses = min(first + width, budget), list(map(validation_loss, outcome.trials))
+            while len(settings) < stop and (setting := search.after(settings, losses)) is not None:
+                settings.append(setting)
             heats = [
-                Heat(settings[at], self.seed, self.rounds, self.rounds, outcome.trial_folder(at))
-                for at in wave
+                Heat(setting, self.seed, self.rounds, self.rounds, outcome.trial_folder(at))
+                for at, setting in enumerate(settings[first:stop], first)
             ]
-            outcome.trials += self.track.play(entrant, heats, width)
+            if not heats:
+                break
+            outcome.trials += self.track.play(entrant, heats, width, self.save)
+        if not outcome.trials:
+            raise self.track.refusal
+        self.track.expected -= (budget - len(outcome.trials)) * self.rounds
 
-    def _rerun(self, outcomes: list[Outcome], rounds: int) -> None:
-        """Players take turns, so that all meet the same load. The first seed is played alone."""
-        alone = 1 if rounds == self.rounds else 0
-        waves = [(self.seeds[:1], 1)] if alone else []
-        waves += [
-            (self.seeds[at : at + self.width], self.width)
-            for at in range(alone, len(self.seeds), self.width)
-        ]
+    def _rerun(self, outcome: Outcome, rounds: int, seeds: list[int], width: int) -> None:
+        setting = outcome.settings[outcome.best or 0]
         log_every = self.log_every if rounds == self.rounds else rounds
-        for seeds, width in waves:
-            for one in outcomes:
-                setting = one.settings[one.best or 0]
-                heats = [
-                    Heat(setting, seed, rounds, log_every, one.final_folder(rounds, seed))
-                    for seed in seeds
-                ]
-                summaries = self.track.play(one.entrant, heats, width)
-                one.finals.setdefault(rounds, {}).update(zip(seeds, summaries, strict=True))
+        heats = [
+            Heat(setting, s, rounds, log_every, outcome.final_folder(rounds, s)) for s in seeds
+        ]
+        summaries = self.track.play(outcome.entrant, heats, width, self.save)
+        outcome.finals.setdefault(rounds, {}).update(zip(seeds, summaries, strict=True))
 
-    def _shorten(self, outcome: Outcome, target: float) -> None:
-        """Bisect the lengths, until one that misses the target is next to one that meets it."""
-        while True:
-            reaching = [rounds for rounds in outcome.finals if outcome.mean_loss(rounds) <= target]
-            long = min(reaching, default=math.inf)
-            short = max((rounds for rounds in outcome.finals if rounds < long), default=0)
+    def _take_turns(self, winners: list[Outcome]) -> None:
+        """Play the fresh seeds so that all meet the same load. At least one is played alone."""
+        alone = self.seeds if self.width == 1 else self.seeds[:1]
+        for seed in alone:
+            folders = [one.final_folder(self.rounds, seed) for one in winners]
+            turn = [f"{folder.parent.name}/{folder.name}" for folder in folders]
+            is_whole = not any(folder.exists() for folder in folders)
+            for one in winners:
+                self._rerun(one, self.rounds, [seed], 1)
+            if is_whole:
+                self.turns.append(turn)
+                self.save()
+            for one in winners if turn in self.turns else ():
+                one.timed.append(seed)
+        for one in winners:
+            self._rerun(one, self.rounds, self.seeds[len(alone) :], self.width)
+
+    def _find_length(self, outcome: Outcome, rival: Outcome, end: int) -> None:
+        """Bisect the lengths, until one that misses a rival's loss is next to one that meets it."""
+        targets = rival.losses(self.rounds)
+        while outcome.finals and np.isfinite(targets).all():
+            short, long = crossing(outcome.gaps(targets, end), self.rounds)
             if not (untried := [rounds for rounds in self.lengths if short < rounds < long]):
                 return
-            set_it = outcome.mean_loss(self.rounds) == target  # so it will likely miss at once
-            rounds = untried[-1 if set_it else len(untried) // 2]
+            # A player will likely miss its own loss at the very next length.
+            rounds = untried[-1 if outcome is rival else len(untried) // 2]
             self.track.expected += rounds * len(self.seeds)
-            self._rerun([outcome], rounds)
+            self._rerun(outcome, rounds, self.seeds, self.width)

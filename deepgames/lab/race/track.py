@@ -1,7 +1,7 @@
 """Playing a race's runs. Those of one player share a compilation, whatever their seed or length."""
 
 import threading
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -9,10 +9,11 @@ from deepgames.game.state import GameState
 from deepgames.lab.build.experiment import Experiment, prepare
 from deepgames.lab.config.bad_input import BadInput, blame
 from deepgames.lab.config.catalogue import ALL_ROUNDS, Catalogue
-from deepgames.lab.config.flat_keys import Key, flatten
-from deepgames.lab.race.entrants import RATE, STEPS, Entrant
+from deepgames.lab.config.flat_keys import Key, changed_rule, fixed_rules, flatten
+from deepgames.lab.config.loading import load_config
+from deepgames.lab.race.entrants import RATE, Entrant
 from deepgames.lab.race.search import Setting, rounded
-from deepgames.lab.runs import plan
+from deepgames.lab.runs import plan, require_trainable
 from deepgames.lab.store.folder import read_summary
 from deepgames.lab.train.engine import Engine
 from deepgames.lab.train.feeding import feed_for
@@ -48,6 +49,7 @@ class Track:
         self.loaded, self._traced = dict[str, Any](), dict[str, list[Key]]()
         self._engines: dict[tuple[str, int], Engine] = {}
         self._last: Engine | None = None
+        self.refusal = BadInput()  # the last that a proposed setting met
 
     def follow(self, base: Experiment) -> None:
         """From here on, runs read the files that `base` does: maybe the folder's own copies."""
@@ -57,10 +59,16 @@ class Track:
     def experiment(self, entrant: Entrant, overrides: Mapping[str, Any]) -> Experiment:
         return prepare(entrant.config, {**self._changes, **overrides}, self.catalogue, self.loaded)
 
-    def allows(self, entrant: Entrant, setting: Setting, rounds: int) -> bool:
+    def allows(self, entrant: Entrant, rounds: int, width: int, setting: Setting) -> bool:
+        """Whether the config, the player and the memory would all let a trial be played."""
         try:
-            _start(self.experiment(entrant, entrant.overrides(setting, rounds)))
-        except BadInput:
+            experiment = self.experiment(entrant, entrant.overrides(setting, rounds))
+            _start(experiment)
+            if (self._structure(entrant, experiment), width) not in self._engines:
+                require_trainable(experiment)
+                self._engine(entrant, [experiment], width)
+        except BadInput as fault:
+            self.refusal = fault
             return False
         return True
 
@@ -75,7 +83,7 @@ class Track:
             )
             for end in ("low", "high")
         )
-        high |= {STEPS: rounds + 1} if entrant.is_scheduled else {}
+        high |= dict.fromkeys(entrant.length_keys, rounds + 1)
         ends = [self.experiment(entrant, low), self.experiment(entrant, high)]
         traced = plan(ends)[0].traced
         _start(ends[1])
@@ -84,7 +92,8 @@ class Track:
     def admit(self, entrant: Entrant, rounds: int) -> None:
         """Refuse a player that fails at either end of its ranges, and see what can be traced."""
         try:
-            self._traced[entrant.label] = self._plan_ends(entrant, rounds)
+            if entrant.identity not in self._traced:
+                self._traced[entrant.identity] = self._plan_ends(entrant, rounds)
         except BadInput as fault:
             raise BadInput(self._explained(entrant, rounds, str(fault))) from fault
 
@@ -108,19 +117,19 @@ class Track:
         return fault if is_own else f"{entrant.key}.{fault}"
 
     def _structure(self, entrant: Entrant, experiment: Experiment) -> str:
-        free = _NOT_COMPILED | set(self._traced[entrant.label])
+        free = _NOT_COMPILED | set(self._traced[entrant.identity])
         kept = [
             (key, experiment.rounds if value == ALL_ROUNDS else value)
             for key, value in flatten(experiment.config.as_dict()).items()
             if key not in free
         ]
-        return repr((entrant.label, sorted(kept)))
+        return repr((entrant.label, sorted(free), sorted(kept)))
 
     def _engine(self, entrant: Entrant, members: list[Experiment], width: int) -> Engine:
         """An engine for up to `width` runs at once. It has fewer places if memory is short."""
         key = self._structure(entrant, members[0]), width
         if key not in self._engines:
-            family = Family(self._traced[entrant.label], [0] * width)
+            family = Family(self._traced[entrant.identity], [0] * width)
             self._engines[key] = fitted(family, members)[0]
         engine = self._engines[key]
         if self._last is not None and self._last is not engine:  # so that its data leave the device
@@ -128,18 +137,26 @@ class Track:
         self._last = engine
         return engine
 
-    def play(self, entrant: Entrant, heats: Sequence[Heat], width: int) -> list[dict[str, Any]]:
-        """The summaries of runs of one length, of which `width` are played at once under `vmap`."""
+    def play(
+        self, entrant: Entrant, heats: Sequence[Heat], width: int, on_start: Callable[[], None]
+    ) -> list[dict[str, Any]]:
+        """The summaries of runs of one length, of which `width` are played at once under `vmap`.
+
+        Those that have ended are only read. `on_start` is called if any has not.
+        """
         summaries = {heat.folder: _if_ended(heat.folder) for heat in heats}
         host_barrier()  # no host may write until every host has read
         alike: dict[str, dict[Path, Experiment]] = {}
         for heat in heats:
-            if summaries[heat.folder]:
-                self.played += heat.rounds
-                continue
             changes = {"seed": heat.seed, "train.log_every": heat.log_every}
             one = self.experiment(entrant, entrant.overrides(heat.setting, heat.rounds) | changes)
-            alike.setdefault(self._structure(entrant, one), {})[heat.folder] = one
+            if summaries[heat.folder]:
+                _require_played_as(one, heat.folder)
+                self.played += heat.rounds
+            else:
+                alike.setdefault(self._structure(entrant, one), {})[heat.folder] = one
+        if alike:
+            on_start()
         for waiting in alike.values():
             engine = self._engine(entrant, list(waiting.values()), width)
             while waiting:
@@ -175,6 +192,17 @@ def _start(experiment: Experiment) -> GameState:
     """Building the state's shapes builds the player, which checks its arguments."""
     with blame("player", Exception):
         return experiment.shapes
+
+
+def _require_played_as(experiment: Experiment, folder: Path) -> None:
+    """Runs of different configs must never be pooled."""
+    catalogue, rounds = experiment.catalogue, experiment.rounds
+    played = fixed_rules(load_config(folder / "config.yaml", {}, catalogue), rounds)
+    if change := changed_rule(played, experiment.config, rounds, catalogue):
+        raise BadInput(
+            f"{folder} was played with {change[0]}={change[1]!r}, but the race now asks for "
+            f"{change[2]!r}. Restore any file that was edited, or start a new race."
+        )
 
 
 def _if_ended(folder: Path) -> dict[str, Any]:

@@ -1,7 +1,6 @@
 """Figures as text, shared by the terminal and the report."""
 
 import decimal
-import json
 import math
 from typing import Any, NamedTuple
 
@@ -95,37 +94,3 @@ def with_interval(mean: float, spread: float, is_share: bool = False, sign: str 
         return f"{mean:{sign}.4g}" + ("" if pd.isna(spread) else f" ± {spread:.2g}")
     places = max(1 - math.floor(math.log10(spread)), 0)
     return f"{mean:{sign}.{places}f} ± {spread:.{places}f}"
-
-
-def race_tables(results: pd.DataFrame) -> list[Table]:
-    """From `race.csv`: the tuning and the speeds, and the figures on each split that has any."""
-    rows = results.to_dict("records")
-
-    def setting(row: Row) -> str:
-        chosen = {} if pd.isna(row["setting"]) else json.loads(row["setting"])
-        text = ", ".join(f"{k.removeprefix('player.')}={number(v)}" for k, v in chosen.items())
-        return (text or "-") + (" (edge)" if row["at_edge"] else "")
-
-    def speeds(row: Row) -> list[str]:
-        if pd.isna(row["rounds_to_target"]):
-            return ["-" if pd.isna(row["seconds"]) else number(row["seconds"]), "-", "-"]
-        most = "≤ " if row["may_need_fewer"] else ""
-        needed = [f"{row['rounds_to_target']:,.0f}", number(row["seconds_to_target"])]
-        return [number(row["seconds"]), *(most + text for text in needed)]
-
-    def figures(row: Row, names: list[str]) -> list[str]:
-        return [
-            with_interval(row[name + part], row[f"{name}{part}_ci"], name.endswith("error"), sign)
-            for name in names
-            for part, sign in [("", ""), ("_difference", "+")]
-        ]
-
-    headers = ["player", "setting", "trials", "seconds", "rounds to target", "seconds to target"]
-    tuning = [[row["player"], setting(row), str(row["trials"]), *speeds(row)] for row in rows]
-    tables = [Table(headers, tuning, 2)]
-    for split in ("validation", "test"):
-        if names := [n for n in (f"{split}_loss", f"{split}_error") if results[n].notna().any()]:
-            headers = [text for name in names for text in (name.replace("_", " "), "difference")]
-            cells = [[row["player"], *figures(row, names)] for row in rows]
-            tables.append(Table(["player", *headers], cells))
-    return tables
