@@ -2,9 +2,5 @@
 # deepgames run fashion-resnet
 data: {name: fashion-mnist, evaluated: 10000}
 model: {name: resnet}
-player:
-  name: optax.adamw
-  whole: true
-  learning_rate: {name: warmup_decay, peak_value: 0.01, steps: rounds}
-  weight_decay: 0.05
+player: nprop_optimiser
 train: {epochs: 2, batch_size: 100}

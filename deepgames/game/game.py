@@ -51,6 +51,7 @@ from deepgames.reading.trace import Trace
 from deepgames.units.assignment import Players, signals_of
 from deepgames.units.checks import require_count
 from deepgames.units.layout import Overrides, Roles, Roster, path_names, roster
+from deepgames.units.ledger import own_balls
 from deepgames.units.referee import Sets
 from deepgames.units.sets import ActionSet
 from deepgames.units.stand_ins import evaluation_weights
@@ -222,7 +223,8 @@ class Game:
 
     def action_sets(self, state: GameState) -> dict[str, ActionSet | None]:
         """The set in which each layer of `state` plays, or None if it has none."""
-        return sets_of(self, state)
+        balls = own_balls(state)
+        return {n: balls.get(n) if own is None else own for n, own in sets_of(self, state).items()}
 
     def sides(self, state: GameState) -> list[tuple["Game", GameState]]:
         """Each team's own game and state, against the others as they are. One loss makes one."""

@@ -14,8 +14,9 @@ from deepgames._xla.batching import only_if
 from deepgames._xla.products import inner
 from deepgames.units.alarm import Awake, Seen, refuse_misspelt_awake, told_awake, who_is_awake
 from deepgames.units.layout import NORMALISATION, Layout, Matrix, Roster, roster
+from deepgames.units.population import PopulationState
 from deepgames.units.referee import Sets, sets_by_layer
-from deepgames.units.sets import BUILT_IN, ActionSet, norm
+from deepgames.units.sets import BUILT_IN, ActionSet, L2Ball, norm
 from deepgames.units.stacks import (
     Leaves,
     Stack,
@@ -325,6 +326,29 @@ def track_regret(
     return optax.GradientTransformationExtraArgs(init, update)
 
 
+class OwnBall(NamedTuple):
+    """In a layer's state, the L2 ball that its player chose from its first weights."""
+
+    radius: Array
+
+
+def own_balls(state: Tracked, axis: int = 0) -> dict[str, ActionSet]:
+    """By layer. `axis` counts the axes that a `vmap` has put first."""
+    radii = {
+        name: kept.replace(inner=ball.radius) if isinstance(kept, Stacked) else ball.radius
+        for players in find_states(state, PopulationState)
+        for name, kept in players.layers.items()
+        for ball in _unboxed(find_states(kept, OwnBall))
+    }
+    like = jax.tree.structure(L2Ball(1.0))  # its own check is for one number
+    return {name: like.unflatten([radius]) for name, radius in unstacked(radii, axis).items()}
+
+
+def _unboxed(states: list[Any]) -> list[Any]:
+    """nnx.Optimizer keeps each array of its state in a Variable."""
+    return jax.tree.map(lambda v: v.get_value() if _is_boxed(v) else v, states, is_leaf=_is_boxed)
+
+
 def _is_boxed(node: object) -> bool:
     return hasattr(node, "get_value")
 
@@ -334,14 +358,13 @@ def accounts(state: Tracked) -> dict[str, Account]:
     ledgers = find_states(state, LedgerState)
     if not ledgers:
         raise ValueError("This state has no ledger. Put dg.track_regret() first in the chain.")
-    # nnx.Optimizer keeps each array of its state in a Variable.
-    ledgers = jax.tree.map(
-        lambda v: v.get_value() if _is_boxed(v) else v, ledgers, is_leaf=_is_boxed
-    )
-    each = [ledger.by_layer() for ledger in ledgers]
+    each = [ledger.by_layer() for ledger in _unboxed(ledgers)]
     merged = {name: account for own in each for name, account in own.items()}
     if len(merged) < sum(map(len, each)):
         raise ValueError("Two ledgers track the same layer. Keep one dg.track_regret() for it.")
+    for name, ball in own_balls(state, _unboxed(ledgers)[0].rounds.ndim - 1).items():
+        if name in merged and merged[name].within is None:
+            merged[name] = merged[name].judged_in(ball)
     return merged
 
 
@@ -355,8 +378,8 @@ def waking_regret(state: Tracked, within: Sets = None) -> dict[str, Array]:
     Args:
         state: a game's state, or an optax state that holds `track_regret`.
         within: the set from which the fixed weights come, or a mapping from layers' names to sets.
-            By default it is the ledger's own. With none, it is the L2 ball whose radius is the
-            largest norm that the unit has played.
+            By default it is the ledger's own, or else the ball that `nprop_optimiser` chose. With
+            neither, it is the L2 ball whose radius is the largest norm that the unit has played.
 
     Returns:
         A mapping from each layer's name to an array with one figure for each unit.

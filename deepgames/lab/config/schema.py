@@ -186,6 +186,13 @@ class PlayerCall(Call):
     whole: bool = False
     clip: Annotated[float, Field(gt=0)] | None = None
 
+    @model_validator(mode="after")
+    def _untuned_unless_it_has_a_rate(self) -> Self:
+        """The length is written out, since a run whose steps depend on it cannot be extended."""
+        if self.name == "nprop_optimiser" and self.arguments.get("learning_rate") is None:
+            self.__pydantic_extra__ = {"rounds": "rounds"} | self.arguments
+        return self
+
 
 class PenaltyConfig(Keys):
     l1: Annotated[float, Field(ge=0)] = 0.0

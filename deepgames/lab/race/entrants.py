@@ -115,7 +115,7 @@ def _entrant(
     tree, notes, player = config.as_dict(), [], config.player.name
     tree["player"] = arguments = catalogue.defaults("player", player) | tree["player"]
     takes = {*catalogue.parameters("player", player), *arguments}
-    sets_its_steps = "rounds" in arguments and "learning_rate" not in arguments
+    sets_its_steps = "rounds" in arguments and arguments.get("learning_rate") is None
     default: dict[str, Range | None] = {}
     for name in [name for name in RATE_NAMES if name in takes and not sets_its_steps][:1]:
         arguments[name] = rate = _rate_in(config, name, catalogue, rounds)
