@@ -73,7 +73,7 @@ def test_a_dozen_trials_tune_four_numbers_and_a_momentum_never_reaches_1():
 
 def test_while_all_diverge_the_rate_falls():
     settings, best = searched(lambda a: math.inf if a > 0.05 else -a, 8)
-    assert [one["a"] for one in settings[:4]] == [1, 0.25, 0.0625, 0.015625]
+    assert [one["a"] for one in settings[:4]] == [1, 0.25, 0.0625, 0.01563]
     assert 0.02 < best["a"] <= 0.05
 
 
@@ -116,7 +116,8 @@ def outcome(name, losses, seconds_a_round=(1, 1, 1), timed=(0, 1, 2)):
 
     def run(rounds, seed):
         figures = dict.fromkeys(FIGURES, losses[rounds][seed])
-        return figures | {"status": "finished", "train_seconds": seconds_a_round[seed] * rounds}
+        status = "finished" if math.isfinite(losses[rounds][seed]) else "diverged"
+        return figures | {"status": status, "train_seconds": seconds_a_round[seed] * rounds}
 
     finals = {n: {seed: run(n, seed) for seed in range(len(own))} for n, own in losses.items()}
     entrant = SimpleNamespace(label=name, ranges={})
@@ -138,7 +139,7 @@ def test_a_speed_up_is_to_each_rivals_own_loss_and_a_bound_is_called_one():
         ends = table.loc[1, [f"speed_up_by_{clock}_low", f"speed_up_by_{clock}_high"]]
         assert ends.tolist() == pytest.approx(middle * np.exp([-spread, spread]))
     halfway, poor, better = findings(table)
-    assert "own beats halfway" in halfway and "by rounds is 2.00 (1.68 to 2.38)" in halfway
+    assert "own beats halfway" in halfway and "by rounds is 2 (1.68 to 2.38)" in halfway
     assert "by rounds is at least 4," in poor
     assert better.startswith("better beats own") and "speed-up" not in better
 

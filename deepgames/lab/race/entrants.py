@@ -212,6 +212,6 @@ def entrants_of(config: Config, catalogue: Catalogue, rounds: int) -> list[Entra
         found[0].notes.append(
             "Layers' own players keep their schedules, and have no default range."
         )
-    for name in rules.rivals.keys() - set(rules.against):
+    for name in sorted(rules.rivals.keys() - set(rules.against)):
         found[0].notes.append(f"race.rivals.{name} was not used, as --against does not name it.")
     return found

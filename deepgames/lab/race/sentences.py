@@ -69,14 +69,13 @@ def findings(results: pd.DataFrame) -> list[str]:
 
 
 def _edges(outcome: Outcome) -> list[str]:
-    best, words = outcome.settings[outcome.best or 0], {1: "higher", -1: "lower"}
-    untried = [
-        f"{words[sides[0]] if len(sides) == 1 else 'other'} {key} than {best[key]:g}"
+    words = {(1,): "higher", (-1,): "lower", (1, -1): "other"}
+    untried = ", ".join(
+        f"no {words[tuple(sides)]} {key.removeprefix('player.')}"
         for key, sides in edges(outcome).items()
-    ]
-    advice = f"If a better one is possible, raise --trials, or set {outcome.entrant.key}.ranges."
-    fault = f"{outcome.entrant.label}'s best setting is at the edge: it tried no"
-    return [f"{fault} {', and no '.join(untried)}. {advice}"] if untried else []
+    )
+    fault = f"{outcome.entrant.label}'s best setting is at the edge of those tried"
+    return [f"{fault}, which had {untried}."] if untried else []
 
 
 def cautions(outcomes: Sequence[Outcome], results: pd.DataFrame, trials: int) -> list[str]:
@@ -102,6 +101,8 @@ def cautions(outcomes: Sequence[Outcome], results: pd.DataFrame, trials: int) ->
             said.append(f"{name} is {kind}: each unit has its own copy. `whole: true` is plain.")
         for run in outcome.finals.get(row["rounds"], {}).values():
             said += [f"{name}: {warning}" for warning in run["warnings"]]
+    if results["at_edge"].any():
+        said.append("A better setting may lie beyond an edge. To look, raise race.trials.")
     return list(dict.fromkeys(said))
 
 

@@ -42,7 +42,7 @@ def speed_up(row: Row, clock: str) -> str | None:
         return interval
     if row["speed_up_may_be_more"]:
         return interval or f"at least {at_least(middle)}"
-    return f"{middle:.2f} ({interval or 'no interval'})"
+    return f"{number(middle)} ({interval or 'no interval'})"
 
 
 def _by_key(cell: str) -> dict[str, float]:

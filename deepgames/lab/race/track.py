@@ -5,6 +5,7 @@ from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
+from deepgames.game.rules import players_in
 from deepgames.game.state import GameState
 from deepgames.lab.build.experiment import Experiment, prepare
 from deepgames.lab.config.bad_input import BadInput, blame
@@ -63,8 +64,11 @@ class Track:
         """Whether the config, the player and the memory would all let a trial be played."""
         try:
             experiment = self.experiment(entrant, entrant.overrides(setting, rounds))
-            _start(experiment)
-            if (self._structure(entrant, experiment), width) not in self._engines:
+            if engine := self._engines.get((self._structure(entrant, experiment), width)):
+                with blame("player", Exception):  # making it checks its arguments
+                    players_in(experiment.game, engine.experiment.shapes)
+            else:
+                _start(experiment)
                 require_trainable(experiment)
                 self._engine(entrant, [experiment], width)
         except BadInput as fault:
