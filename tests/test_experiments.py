@@ -133,8 +133,16 @@ def check_planted_faults(printed):
     assert column(naming, "update to weight").sum() > column(naming, "by chance").sum()
 
 
+def check_nprop_ingredients(printed):
+    (whole, *gaps), further = tables_in(printed)
+    assert len(gaps) == 4 and column(gaps, "25 rounds").all()
+    assert column([whole], "25 rounds") == column(further[:1], "Before") < np.log(256)
+    assert (column(further, "NProp") < column(further, "Before")).all()
+
+
 # These take a text in place of MNIST, and draw nothing.
 TEXT_STUDIES = {
+    "nprop_ingredients": check_nprop_ingredients,
     "planted_faults": check_planted_faults,
     "pretrained": check_pretrained,
     "sleeping_rows": check_sleeping_rows,
@@ -179,8 +187,11 @@ def test_a_study_prints_its_tables_and_draws_its_figure(script, tmp_path, monkey
 @pytest.mark.commands
 @pytest.mark.parametrize("script", TEXT_STUDIES)
 def test_a_study_of_text_prints_its_tables(script, tmp_path):
-    words = np.random.default_rng(0).zipf(1.5, 15_000) % 300
+    words = (
+        np.random.default_rng(0).zipf(1.5, 15_000 + 5_000 * (script == "nprop_ingredients")) % 300
+    )
     (tmp_path / "shakespeare.txt").write_text(" ".join(f"w{word}" for word in words))
+    (tmp_path / "other.txt").write_text(" ".join(f"{word}w" for word in words))
     _, path, *arguments = documented_command(script).split()
 
     command = [sys.executable, commands.ROOT / path, *arguments, "--quick"]

@@ -61,6 +61,12 @@ def arrays(test_sign=1):
     }
 
 
+def signal_after(rounds):
+    """Only once: rounds that were already sent are still reported, and a second signal kills."""
+    signals = [signal.SIGTERM]
+    return lambda done, *_: done > rounds and signals and signal.raise_signal(signals.pop())
+
+
 def summary(folder):
     return json.loads((folder / "summary.json").read_text())
 
@@ -148,10 +154,7 @@ def test_a_race_that_is_stopped_and_killed_repeats_no_run_and_ignores_test_data(
     raced, plugin, tmp_path
 ):
     folder, calls = tmp_path / "race", []
-
-    def stop(done, *_):
-        if done > 45:  # in the third trial
-            os.kill(os.getpid(), signal.SIGTERM)
+    stop = signal_after(45)  # in the third trial
 
     def kill(done, *_):
         if done > 145:  # in the second run on a fresh seed
@@ -208,11 +211,7 @@ def test_an_edited_record_is_refused_and_left_alone(stored_format, fault, raced,
 
 @pytest.mark.slow
 def test_a_series_is_its_races_on_one_compilation_and_resumes(raced, plugin, tmp_path):
-    def stop(done, *_):
-        if done > 30:
-            os.kill(os.getpid(), signal.SIGTERM)
-
-    folder, engines, begin = tmp_path / "series", [], Engine.__init__
+    folder, engines, begin, stop = tmp_path / "series", [], Engine.__init__, signal_after(30)
     given = {"over": {"train.rounds": [5, 20]}, "overrides": {"race.lengths": []}}
     lab.race(CONFIG, **given, data=arrays(), plugins=[plugin], out=folder, on_progress=stop)
     with pytest.MonkeyPatch.context() as patch:

@@ -23,7 +23,7 @@ from deepgames.lab.train.launch import recover
 from deepgames.lab.train.loop import OnProgress, train
 from deepgames.lab.train.placement import host_barrier, on_any_host
 
-_NOT_COMPILED = {("seed",), ("train", "rounds"), ("train", "log_every")}
+_NOT_COMPILED = {("seed",), ("train", "rounds"), ("train", "log_every"), ("data", "path")}
 _FILES = [("data", "path"), ("train", "start_from")]
 
 
@@ -127,7 +127,7 @@ class Track:
             for key, value in flatten(experiment.config.as_dict()).items()
             if key not in free
         ]
-        return repr((entrant.label, sorted(free), sorted(kept)))
+        return repr((entrant.label, experiment.source.fingerprint, sorted(free), sorted(kept)))
 
     def _engine(self, entrant: Entrant, members: list[Experiment], width: int) -> Engine:
         """An engine for up to `width` runs at once. It has fewer places if memory is short."""
