@@ -357,7 +357,9 @@ def own_balls(state: Tracked, axis: int = 0) -> dict[str, ActionSet]:
         for ball in _unboxed(find_states(kept, OwnBall))
     }
     like = jax.tree.structure(L2Ball(1.0))  # its own check is for one number
-    return {name: like.unflatten([radius]) for name, radius in unstacked(radii, axis).items()}
+    return {
+        name: jax.tree.unflatten(like, [radius]) for name, radius in unstacked(radii, axis).items()
+    }
 
 
 def _unboxed(states: list[Any]) -> list[Any]:

@@ -205,7 +205,7 @@ def certify(
         "train_examples": len(experiment.source.evaluated["train"]),
         "train_loss": score["loss"],
         "train_error": score["error"],
-        "sets": comparators(experiment),
+        "sets": comparators(experiment, state),
         "options": experiment.config.certify.model_dump(),
         "warnings": [*caveats, *health],
     }

@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from deepgames.analysis.search import PROVED
+from deepgames.game.state import GameState
 from deepgames.lab.build.experiment import Experiment
 from deepgames.lab.build.task import TOKENS
 from deepgames.lab.store.formatting import at_most, bracket, number
@@ -34,9 +35,9 @@ def _set_in_words(within: ActionSet | None) -> str:
     return "the simplex" if isinstance(within, BUILT_IN) else f"its set, a {type(within).__name__}"
 
 
-def comparators(experiment: Experiment) -> dict[str, str]:
+def comparators(experiment: Experiment, state: GameState) -> dict[str, str]:
     """For each layer, the weights with which each of its players is compared."""
-    sets = experiment.game.action_sets(experiment.shapes)
+    sets = experiment.game.action_sets(state)
     return {name: _set_in_words(sets[name]) for name in experiment.players}
 
 

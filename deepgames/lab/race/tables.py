@@ -3,6 +3,7 @@
 import json
 import re
 from collections.abc import Sequence
+from typing import Any
 
 import pandas as pd
 
@@ -32,6 +33,7 @@ def speed_up(row: Row, clock: str) -> str | None:
     low, middle, high = (row.get(f"speed_up_by_{clock}{end}") for end in ("_low", "", "_high"))
     if row["speed_up_may_be_more"] and row["speed_up_by_rounds"] == 1 or row["seeds"] < 2:
         return None  # no other length was played, or no interval can be had
+    interval: str | None
     if not pd.isna(low) and not pd.isna(high):
         interval = f"{at_least(low)} to {at_most(high)}"
     elif not pd.isna(low):
@@ -45,7 +47,7 @@ def speed_up(row: Row, clock: str) -> str | None:
     return f"{number(middle)} ({interval or 'no interval'})"
 
 
-def _by_key(cell: str) -> dict[str, float]:
+def _by_key(cell: str) -> dict[str, Any]:
     found = {} if pd.isna(cell) else json.loads(cell)
     return {key.removeprefix("player."): value for key, value in found.items()}
 
