@@ -157,7 +157,7 @@ class Schedule(Keys):
 
 class RaceConfig(Keys):
     against: Annotated[list[str], BeforeValidator(listed)] = []
-    trials: Annotated[int, Field(ge=1, le=10_000)] = 10
+    trials: Annotated[int, Field(ge=1, le=10_000)] = 12
     seeds: Annotated[int, Field(ge=1, le=1000)] = 5
     ranges: Ranges = {}
     rivals: dict[str, Rival] = {}
@@ -185,6 +185,13 @@ class Call(Keys):
 class PlayerCall(Call):
     whole: bool = False
     clip: Annotated[float, Field(gt=0)] | None = None
+
+    @model_validator(mode="after")
+    def _untuned_unless_it_has_a_rate(self) -> Self:
+        """The length is written out, since a run whose steps depend on it cannot be extended."""
+        if self.name == "nprop_optimiser" and self.arguments.get("learning_rate") is None:
+            self.__pydantic_extra__ = {"rounds": "rounds"} | self.arguments
+        return self
 
 
 class PenaltyConfig(Keys):
