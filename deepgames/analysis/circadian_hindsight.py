@@ -2,20 +2,19 @@
 
 import functools
 from collections.abc import Mapping, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
-import jax.numpy as jnp
 import numpy as np
 from jax import Array
 from jax.typing import ArrayLike
 
 from deepgames._xla.compiling import quick_jit
+from deepgames.analysis.convexity import doubt_about_error
 from deepgames.analysis.finite_games import HostHistory, met_by, read_history
 from deepgames.analysis.gaps import Units, chosen_units
-from deepgames.analysis.linearised import Explicit, Linearised
-from deepgames.analysis.search import Bracket, Goal, Room, check_effort, warn_if_not_convex
-from deepgames.analysis.solver import Problem, solve
+from deepgames.analysis.search import Bracket, Goal, Room, check_effort, solve, warn_if_not_convex
+from deepgames.analysis.slopes import cost_by_slopes
 from deepgames.game.circadian import Actions, CircadianGame, Metrics
 from deepgames.game.forecaster import NAME, SleepyForecaster, advice
 from deepgames.units.checks import known_convex
@@ -23,6 +22,15 @@ from deepgames.units.layout import roster
 from deepgames.units.trees import Inputs, Targets, Tracked
 
 Past = tuple[Actions, Inputs]  # in each round, the actions that one player met, and the context
+
+
+class _Actions(NamedTuple):
+    """To the solver, a waking round is an example whose output is the player's own action."""
+
+    outputs: Array
+
+    def change(self, weights: Array) -> Array:
+        return weights - self.outputs[..., None]
 
 
 def _own_losses(game: CircadianGame, name: str, actions: Array, past: Past) -> Array:
@@ -48,7 +56,6 @@ def _regret(
     iterations: int,
     tolerance: float,
 ) -> Bracket:
-    """To the solver, a waking round is an example whose output is the player's own action."""
     played, losses = past[0][name], functools.partial(_own_losses, game, name)
     within = game.action_sets(jax.tree.map(lambda values: values[0], history["actions"]))[name]
     if game.payoffs is not None:  # a mixed strategy's loss is linear
@@ -56,8 +63,7 @@ def _regret(
     error = losses if len(played) else _no_losses
     if not len(played):  # it never woke, so it has no regret
         played, past = history["actions"][name][:1], None
-    (rounds, size), dtype = played.shape, played.dtype
-    identity = Explicit(jnp.asarray(np.eye(size, dtype=dtype)[None, ..., None]))  # for all rounds
+    rounds, dtype = len(played), played.dtype
     room = Room(
         # A log loss can be infinite in a past round at the last action, but not at the mean one.
         start=played.mean(axis=0, dtype=np.float64).astype(dtype)[:, None],
@@ -65,11 +71,10 @@ def _regret(
         paid=np.zeros(1, dtype),
         woke=np.ones(1, bool),
     )
-    shares = np.full((rounds, 1), 1 / rounds, dtype)
-    problem = Problem(Linearised(played, identity, played[..., None]), past, shares, room)
-    problem, goal = jax.device_put(problem), Goal(iterations, tolerance)
-    with jax.default_matmul_precision("highest"):
-        return solve(problem, np.arange(1), error, within, None, goal, outputs_within=within)
+    cost = cost_by_slopes(error, _Actions(played), past, np.full((rounds, 1), 1 / rounds, dtype))
+    doubt = doubt_about_error(error, played, past, within)
+    goal = Goal(iterations, tolerance)
+    return jax.device_put(solve(cost, np.arange(1), error, within, None, room, goal, doubt))
 
 
 def _require_same_losses(

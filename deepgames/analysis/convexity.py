@@ -9,12 +9,19 @@ import numpy as np
 from jax import Array
 
 from deepgames._xla.compiling import quick_jit
-from deepgames.analysis.linearised import flat_outputs, shaped_outputs
 from deepgames.units.checks import is_known_convex
 from deepgames.units.layout import Matrix
 from deepgames.units.ledger import ByIdentity
 from deepgames.units.sets import ActionSet
-from deepgames.units.trees import Error, Outputs, Penalty, Targets, batch_size
+from deepgames.units.trees import (
+    Error,
+    Outputs,
+    Penalty,
+    Targets,
+    batch_size,
+    flat_outputs,
+    shaped_outputs,
+)
 
 SCALES = (0.03, 0.3, 1.0, 3.0, 30.0)  # of the random steps, as multiples of the points' own size
 DRAWS = 8  # at each scale

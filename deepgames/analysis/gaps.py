@@ -1,6 +1,5 @@
 """How far weights are from equilibrium: KKT gaps, Nash gaps and the zannis' gap."""
 
-import functools
 from collections.abc import Mapping, Sequence
 
 import jax
@@ -12,16 +11,16 @@ from jaxtyping import PyTree
 
 from deepgames._xla.compiling import is_brief, quick_jit
 from deepgames._xla.products import inner
-from deepgames.analysis.responses import Radii, Responses, outside, squared_reach
-from deepgames.analysis.search import Bracket, Goal, check_effort, warn_if_not_convex
-from deepgames.analysis.streamed import (
+from deepgames.analysis.products import (
     chunk_size,
     chunk_table,
     chunks,
     count_examples,
     count_outputs,
-    weighted_loss,
+    example_losses,
 )
+from deepgames.analysis.responses import Radii, Responses, outside, squared_reach
+from deepgames.analysis.search import Bracket, Goal, check_effort, warn_if_not_convex
 from deepgames.game.zannis import zanni_utilities
 from deepgames.network.frozen import Frozen
 from deepgames.units.checks import is_traced, unknown
@@ -104,8 +103,11 @@ def full_gradient(
     [5.0]
     """
     outputs = count_outputs(apply, params, data)
-    gradient = jax.grad(functools.partial(weighted_loss, apply, error))
     chunk, examples = chunk_size(chunk, outputs), count_examples(data)
+
+    @jax.grad
+    def gradient(params: Params, batch: Batch, shares: Array) -> Array:
+        return jnp.sum(shares * example_losses(apply, error, params, batch))
 
     def add_chunk(total: Updates, part: PyTree[Array]) -> tuple[Updates, None]:
         rows, shares = part
@@ -165,8 +167,8 @@ def nash_gap(
     The other units and all gates are held fixed, which makes the error convex in the unit's
     weights. That loss is called PS-Pred, and its minimiser is the unit's best response. If every
     gap is 0, the weights are a Nash equilibrium. A solver finds each gap as a bracket: a lower and
-    an upper bound, which hold wherever it stops. For a large model or data set it works by
-    Jacobian-vector products, a chunk at a time, so each of its steps is a pass for one unit.
+    an upper bound, which hold wherever it stops. A dense layer's units are solved many at once.
+    Any other takes Jacobian-vector products, so each step is a pass over the data for one unit.
 
     Args:
         apply: The model, as a function (params, x) -> outputs. No example may affect another's

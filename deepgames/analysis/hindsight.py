@@ -56,9 +56,9 @@ def hindsight_regret(
 
     In each past round the gates and all other units stay as they were (the papers' PS-Pred game).
     The figure is averaged over the unit's waking rounds. It comes from a search, so it is given as
-    a bracket: a lower and an upper end, between which it lies if the error is convex. Where a
-    unit's slopes would take more memory than each round's weights, as in a language model, the
-    weights are kept, and each step of the search is a pass over all the rounds.
+    a bracket: a lower and an upper end, between which it lies if the error is convex.
+    A dense layer's slopes are kept for every example. For any other layer each round's weights are
+    kept, and each step of the search is a pass over all the rounds.
 
     Args:
         game: the `Game` or `CircadianGame` that was played. In the latter, a round's context takes
@@ -96,7 +96,8 @@ def hindsight_regret(
         warn_if_not_convex(found)
         return found
     require_game(game, "hindsight_regret")
-    recording = Recording(game, first, units, examples)
+    recording = Recording(game, first, examples)
+    recording.choose(units)
     recording.require_budget(budget_mb)
     record = quick_jit(recording.record, brief=False, donate_argnums=0)
     tape, seen, cases = quick_jit(recording.empty)(), 0, []
@@ -104,8 +105,8 @@ def hindsight_regret(
         if (seen := seen + batch_size(played.batch)) > examples:
             raise ValueError(f"The rounds have more than the {examples:,} examples announced.")
         tape = record(tape, played)
-        if recording.streamed:
-            cases.append(recording.case(played))
+        if recording.by_products:
+            cases.append(recording.cases(played))
     if seen < examples:
         tape = tape._replace(rows=jax.tree.map(lambda v: v[:seen], tape.rows))
     goal, last = Goal(iterations, tolerance), played.state.params

@@ -12,16 +12,15 @@ from jaxtyping import PyTree
 
 from deepgames._xla.compiling import quick_jit
 from deepgames.analysis.recording import Round
-from deepgames.game.accumulation import NOT_IN_PARTS
 from deepgames.game.batches import without_padding
-from deepgames.game.game import Game, require_game, training_pass
+from deepgames.game.game import Game, parts_of_round, require_game, training_pass
 from deepgames.game.state import GameState
 from deepgames.monitors.exp3_exp4 import Policy
 from deepgames.monitors.interface import Context, require_arm
 from deepgames.network.layer import Cue, Override, Pass, Script
 from deepgames.units.checks import require_count
 from deepgames.units.sums import Sum
-from deepgames.units.trees import Inputs
+from deepgames.units.trees import Batch, Inputs
 
 
 class MonitorRegret(NamedTuple):
@@ -47,10 +46,7 @@ def _checked(name: str, policy: Policy, arms: int) -> Policy:
 
 
 class Evaluator:
-    """Each gate's first `monitors` monitors, against the rule, arms and `policies`.
-
-    In a game that accumulates, it measures none.
-    """
+    """Each gate's first `monitors` monitors, against the rule, arms and `policies`."""
 
     def __init__(
         self, game: Game, first: Round, policies: Mapping[str, Policy], monitors: int | None
@@ -60,7 +56,7 @@ class Evaluator:
             lambda s, x: self._pass(s, x, None, None).calls, first.state, first.batch[0]
         )
         self.gates: dict[tuple[str, int], tuple[int, dict[str, Policy]]] = {}
-        for name, made in calls.items() if game.accumulate == 1 else ():
+        for name, made in calls.items():
             for place, decision in made[0].decisions.items():
                 _, count, arms = decision.choice.probabilities.shape
                 fixed: Any = {f"always {arm}": lambda _, arm=arm: arm for arm in range(arms)}
@@ -78,7 +74,13 @@ class Evaluator:
         return Sum.zeros((), float), sums
 
     def record(self, totals: tuple[Sum, list[Sum]], played: Round) -> tuple[Sum, list[Sum]]:
-        state, batch, mask = played
+        for part in parts_of_round(self.game, *played) if self.gates else ():
+            totals = self._record_part(totals, *part)
+        return totals
+
+    def _record_part(
+        self, totals: tuple[Sum, list[Sum]], state: GameState, batch: Batch, mask: Array | None
+    ) -> tuple[Sum, list[Sum]]:
         x, y, real = without_padding(batch, mask)
         actual, sums = self._pass(state, x, mask, None), []
 
@@ -150,8 +152,6 @@ def monitor_regret(
     ('hard-wired', 'always 0', 'always 1')
     """
     require_game(game, "monitor_regret")
-    if game.accumulate > 1:
-        raise ValueError(f"monitor_regret needs accumulate=1: {NOT_IN_PARTS}.")
     if monitors is not None:
         require_count("monitors", monitors)
     evaluator = None

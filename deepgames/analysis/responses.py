@@ -1,7 +1,8 @@
 """Units' best responses at one set of weights, on one data set, with the gates held fixed."""
 
 import functools
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Mapping
+from operator import itemgetter
 from typing import NamedTuple
 
 import jax
@@ -11,25 +12,17 @@ from jax import Array
 
 from deepgames._xla.compiling import is_brief, quick_jit
 from deepgames._xla.products import inner
-from deepgames.analysis.linearised import (
-    MOST_FACTORED_OUTPUTS,
-    Linearised,
-    can_factor,
-    linearise,
-    room_for_slopes,
-)
-from deepgames.analysis.search import Bracket, Goal, Room, joined
-from deepgames.analysis.solver import Problem, solve
-from deepgames.analysis.streamed import (
+from deepgames.analysis.products import (
     Case,
     Products,
     chunk_size,
     chunks,
     count_examples,
     count_outputs,
-    solve_streamed,
-    weighted_loss,
+    example_losses,
 )
+from deepgames.analysis.search import Bracket, Cost, Goal, Room, joined, solve
+from deepgames.analysis.slopes import Slopes, cost_by_slopes, has_slopes, slopes_of
 from deepgames.units.layout import Layout, Matrix, by_layer, roster, with_units
 from deepgames.units.memory import device_memory
 from deepgames.units.referee import Sets, sets_by_layer
@@ -37,6 +30,7 @@ from deepgames.units.sets import ActionSet, is_outside
 from deepgames.units.trees import Apply, Batch, Error, Inputs, Params, Penalty
 
 Radii = Mapping[str, Array | np.ndarray] | None
+MOST_SLOPES = 16_000_000  # that a solve keeps
 
 
 def squared_reach(weights: Matrix, radii: Radii, layer: str) -> Array:
@@ -61,7 +55,7 @@ class Position(NamedTuple):
 
 
 class Responses:
-    """It solves from kept slopes where those are few, and otherwise by products."""
+    """It solves a dense layer from kept slopes if they fit, and any other by products."""
 
     def __init__(
         self,
@@ -82,12 +76,13 @@ class Responses:
         self.penalties = by_layer(penalty, self.layers, "penalty")
         self.examples, self.outputs = count_examples(data), count_outputs(apply, params, data)
         self.chunk = chunk_size(chunk, self.outputs)
+        self.data = data = jax.device_get(data)
         self.cases = [Case(params, *batch, shares) for batch, shares in chunks(data, self.chunk)]
         self.products = Products(apply, error, self.layers)
         brief = is_brief(data, self.examples * self.outputs)
-        self._loss = quick_jit(functools.partial(weighted_loss, apply, error), brief=brief)
+        self._losses = quick_jit(functools.partial(example_losses, apply, error), brief=brief)
         self._slopes = quick_jit(self._slopes_of, brief=brief, static_argnums=0)
-        self.is_factored: Callable[[str], bool] = functools.cache(self._is_factored)
+        self.units_at_once: Callable[[str], int] = functools.cache(self._units_at_once)
 
     @functools.cached_property
     def positions(self) -> dict[str, Position]:
@@ -99,102 +94,71 @@ class Responses:
         find = quick_jit(lambda p: {n: of_layer(n, w) for n, w in self.layers.split(p).items()})
         return {name: Position(*found) for name, found in jax.device_get(find(self.params)).items()}
 
-    def _is_factored(self, name: str) -> bool:
-        x = jax.tree.map(lambda values: values[:64], self.cases[0].context)
-        return self.outputs <= MOST_FACTORED_OUTPUTS and can_factor(
-            lambda params: self.apply(params, x), self.params, self.layers, name
-        )
-
-    def units_at_once(self, name: str) -> int:
+    def _units_at_once(self, name: str) -> int:
         """For how many of the layer's units the slopes can be kept. It may be none."""
-        count, size = room_for_slopes() // (self.examples * self.outputs), self.layers[name].size
-        inputs_fit = self.examples * size * 16 <= device_memory()
-        return count if count and inputs_fit and self.is_factored(name) else count // size
+        # A solve's working arrays take some dozens of bytes for each slope.
+        count = min(MOST_SLOPES, device_memory() // 100) // (self.examples * self.outputs)
+        if not count or self.examples * self.layers[name].size * 16 > device_memory():
+            return 0
+        x = jax.tree.map(lambda values: values[:64], self.cases[0].context)
+        is_dense = has_slopes(lambda params: self.apply(params, x), self.params, self.layers, name)
+        return count if is_dense else 0
 
-    def _slopes_of(self, name: str, params: Params, x: Inputs, units: Array) -> Linearised:
-        factored = self.is_factored(name)
+    def _slopes_of(self, name: str, params: Params, x: Inputs, units: Array) -> Slopes | None:
+        return slopes_of(lambda moved: self.apply(moved, x), params, self.layers, name, units)
 
-        def of(x: Inputs) -> Linearised:
-            return linearise(lambda p: self.apply(p, x), params, self.layers, name, units, factored)
-
-        def alone(x: Inputs) -> Linearised:
-            # A whole batch would need a backward pass for each output of each example. One example
-            # at a time needs only one for each output.
-            return jax.tree.map(lambda v: v[0], of(jax.tree.map(lambda v: v[None], x)))
-
-        return of(x) if factored else jax.lax.map(alone, x, batch_size=32)
-
-    def _from_slopes(
-        self, name: str, units: np.ndarray, room: Room, goal: Goal, together: bool
-    ) -> Bracket:
-        with jax.default_matmul_precision("highest"):
-            parts = [
-                (self._slopes(name, self.params, case.context, units), case.y, case.shares)
-                for case in self.cases
-            ]
-        examples, y, shares = jax.tree.map(lambda *each: np.concatenate(each), *parts)
-        del parts
-        shares = np.tile(shares.astype(room.start.dtype)[:, None], (1, len(room.paid)))
-        rules = self.error, self.sets[name], self.penalties[name]
-        return solve(Problem(examples, y, shares, room), units, *rules, goal, together=together)
-
-    def room(self, name: str, units: np.ndarray, limit: np.ndarray | None = None) -> Room:
-        """A `limit`, given for all the layer's units, replaces the ball of one with no set."""
-        w, paid, reach, _ = (values[..., units] for values in self.positions[name])
-        if limit is not None:
-            limit = limit[units].astype(w.dtype)
-            reach = np.where(np.isfinite(limit), np.inf, reach).astype(reach.dtype)
-        return Room(w, reach, paid, np.ones(len(units), bool), limit)
-
-    def _solve_group(
-        self, name: str, units: np.ndarray, goal: Goal, together: bool, limit: np.ndarray | None
-    ) -> Bracket:
-        room, is_out = self.room(name, units, limit), self.positions[name].is_outside[units]
+    def _solve_group(self, name: str, units: np.ndarray, goal: Goal, together: bool) -> Bracket:
+        w, paid, reach, is_out = (values[..., units] for values in self.positions[name])
+        room = Room(w, reach, paid, np.ones(len(units), bool))
         if together:
             room = room._replace(paid=room.paid.sum(keepdims=True), woke=room.woke[:1])
             is_out = is_out.any(keepdims=True)
+        cost: Callable[..., Cost] = functools.partial(self.products.cost, self.cases, name, units)
         if len(units) <= self.units_at_once(name):
-            found = self._from_slopes(name, units, room, goal, together)
-        else:
-            rules = self.sets[name], self.penalties[name]
-            found = solve_streamed(self.products, self.cases, name, units, *rules, room, goal)
-        found = jax.device_get(found)
+            with jax.default_matmul_precision("highest"):
+                parts = [
+                    (self._slopes(name, self.params, case.context, units), case.y, case.shares)
+                    for case in self.cases
+                ]
+            examples, y, shares = jax.tree.map(lambda *each: np.concatenate(each), *parts)
+            del parts
+            shares = np.tile(shares.astype(room.start.dtype)[:, None], (1, len(room.paid)))
+            cost = cost_by_slopes(self.error, examples, y, shares)
+        rules = self.error, self.sets[name], self.penalties[name]
+        found = solve(cost, units, *rules, room, goal, self.products.doubt(self.cases[0]))
         return found.replace(
             lower=np.where(is_out, np.nan, np.maximum(found.lower, 0)),
             upper=np.where(is_out, np.nan, found.upper),
             closed=found.closed & ~is_out,
         )
 
-    def solve(
-        self,
-        name: str,
-        units: np.ndarray,
-        goal: Goal,
-        *,
-        together: bool = False,
-        limit: np.ndarray | None = None,
-    ) -> Bracket:
+    def solve(self, name: str, units: np.ndarray, goal: Goal, *, together: bool = False) -> Bracket:
         """Each unit's Nash gap, in NumPy; or the gap of the `units` `together`."""
         groups = 1 if together else -(-len(units) // max(self.units_at_once(name), 1))
         parts = np.array_split(units, groups)
-        return joined([self._solve_group(name, part, goal, together, limit) for part in parts])
+        return joined([self._solve_group(name, part, goal, together) for part in parts])
 
-    def _mean_loss(self, params: Params) -> float:
-        params = jax.device_put(params)
+    def losses(self, params: Params, data: Batch) -> np.ndarray:
+        """Each example's error in the real network, whose gates are free."""
+        params, examples = jax.device_put(params), count_examples(data)
+        size = len(self.cases[0].shares)  # so that nothing compiles again
+        table = np.resize(np.arange(examples), (-(-examples // size), size))
         with jax.default_matmul_precision("highest"):
-            parts = [self._loss(params, (case.context, case.y), case.shares) for case in self.cases]
-        return float(np.sum(jax.device_get(parts), dtype=np.float64))
+            parts = [
+                jax.device_get(self._losses(params, jax.tree.map(itemgetter(rows), data)))
+                for rows in table
+            ]
+        return np.concatenate(parts, dtype=float)[:examples]
 
     @functools.cached_property
     def loss(self) -> float:
-        return self._mean_loss(self.params)
-
-    def true_fall(self, name: str, units: Sequence[int] | np.ndarray, weights: np.ndarray) -> float:
-        """How far the real network's error falls, its gates free, if `units` play `weights`."""
-        moved = with_units(self.layers[name], self.params, units, weights)
-        return self.loss - self._mean_loss(moved)
+        return float(self.losses(self.params, self.data).mean())
 
     def true_falls(self, name: str, found: Bracket) -> np.ndarray:
+        """How far the real network's error falls if each player of `found` makes its move."""
         units, weights = np.asarray(found.units), np.asarray(found.weights)
-        groups = np.split(np.arange(len(units)), len(found.lower))
-        return np.array([self.true_fall(name, units[g], weights[:, g]) for g in groups])
+        moved = (
+            with_units(self.layers[name], self.params, units[group], weights[:, group])
+            for group in np.split(np.arange(len(units)), len(found.lower))
+        )
+        return np.array([self.loss - self.losses(params, self.data).mean() for params in moved])

@@ -11,7 +11,7 @@ at once, with a step size and a stopping test for each.
 
 import functools
 import warnings
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import NamedTuple
 
 import jax
@@ -20,11 +20,14 @@ import numpy as np
 from flax import struct
 from jax import Array
 
+from deepgames._xla.compiling import quick_jit
+from deepgames.analysis.convexity import doubt_about_penalty
 from deepgames.units.checks import is_known_convex, require_count, require_positive
 from deepgames.units.layout import Matrix
-from deepgames.units.ledger import support_by_unit
+from deepgames.units.ledger import ByIdentity, support_by_unit
 from deepgames.units.sets import ActionSet, norm
-from deepgames.units.trees import Error, Penalty
+from deepgames.units.sums import wide
+from deepgames.units.trees import Error, Outputs, Penalty, Targets
 
 PROVED, IF_CONVEX, LOWER_ONLY = "proved", "if convex", "lower end only"
 
@@ -81,17 +84,10 @@ _Tangent = tuple[Array, Matrix]  # the offset and slope of an affine function be
 
 
 class Goal(NamedTuple):
-    """When to stop. By default, that is when each bracket is closed to the relative `tolerance`.
-
-    If only the largest gain matters, a player is also done once its upper end is at most `bar`, or
-    at most `slack` times another's lower end. For that, each gain counts `worth` times.
-    """
+    """A search stops after so many `iterations`, or once each bracket is closed to `tolerance`."""
 
     iterations: int
     tolerance: float
-    bar: float = -np.inf
-    slack: float = np.nan
-    worth: float | np.ndarray = 1.0
 
 
 class Room(NamedTuple):
@@ -101,7 +97,6 @@ class Room(NamedTuple):
     reach: Array | np.ndarray  # [units]: with no set, the squared radius of each unit's ball
     paid: Array | np.ndarray  # [players]: the penalty of the weights actually played
     woke: Array | np.ndarray  # [players]: one that never did has no penalty
-    limit: Array | np.ndarray | None = None  # [units]: the furthest that each may move from `start`
 
 
 class Cost(NamedTuple):
@@ -111,6 +106,17 @@ class Cost(NamedTuple):
     smoothed: Array  # below `true` only for an error with a kink that offers a smooth form
     true: Array
     rounding: Array
+
+
+def added_error(
+    error: Error, outputs: Outputs, moved: Outputs, y: Targets, shares: Array, smoothing: Array
+) -> Array:
+    """One player's `smoothed`, `true` and `rounding`, if it changes `outputs` to `moved`."""
+    before, true, smooth = error(outputs, y), error(moved, y), getattr(error, "smoothed", None)
+    smoothed = true if smooth is None else smooth(moved, y, smoothing)
+    rounding = 8 * jnp.finfo(wide(before.dtype)).eps * jnp.abs(before)
+    figures = jnp.stack([smoothed - before, true - before, rounding])
+    return jnp.sum(jnp.where(shares > 0, shares * figures, 0), axis=1)
 
 
 class SearchState(NamedTuple):
@@ -133,60 +139,28 @@ def check_effort(iterations: int, tolerance: float) -> None:
     require_positive("tolerance", tolerance)
 
 
-def _lengths(columns: Matrix) -> Array:
-    return jax.vmap(norm, 1)(columns)
-
-
 class Search(NamedTuple):
-    """From `first()`, and while it `is_open`, `absorb` the cost of the weights that it `propose`s.
+    """From `first()` until it is `closed`, `absorb` the cost of the weights that it `propose`s.
 
-    With `together` the units are one player, whose set is the product of their sets.
+    If the room has one player for several units, its set is the product of their sets.
     """
 
     within: ActionSet | None
     penalty: Penalty | None
-    together: bool
     room: Room
-    goal: Goal
+    tolerance: float
 
     def _by_player(self, values: Array) -> Array:
-        return jnp.sum(values, keepdims=True) if self.together else values
+        return jnp.sum(values, keepdims=True) if len(self.room.paid) == 1 else values
 
     def _dot(self, a: Matrix, b: Matrix) -> Array:
         return self._by_player(jnp.sum(a * b, axis=0))
 
-    def _onto_set(self, w: Matrix) -> Matrix:
+    def _project(self, w: Matrix) -> Matrix:
         if self.within is not None:
             return jax.vmap(self.within.project, 1, 1)(w)
-        length, radius = _lengths(w), jnp.sqrt(self.room.reach)
+        length, radius = jax.vmap(norm, 1)(w), jnp.sqrt(self.room.reach)
         return w * jnp.where(length > radius, radius / length, 1)
-
-    def _project(self, w: Matrix) -> Matrix:
-        """Under a limit, the nearest point is the projection of part of the way to `w`.
-
-        A projection shortens moves, so each part that is tried keeps to the limit.
-        """
-        start, limit = self.room.start, self.room.limit
-        if limit is None:
-            return self._onto_set(w)
-
-        def further(
-            carry: tuple[Array, Matrix, Array, Array],
-        ) -> tuple[Array, Matrix, Array, Array]:
-            part, _, _, turn = carry
-            point = self._onto_set(jnp.where(part < 1, start + part * (w - start), w))
-            longer = jnp.where(limit > 0, jnp.fmin(1, part * limit / _lengths(point - start)), 0)
-            return jnp.fmax(part, longer), point, jnp.any(longer > 1.001 * part), turn + 1
-
-        first = jnp.fmin(1, limit / _lengths(w - start)), w, jnp.array(True), jnp.array(0)
-        return jax.lax.while_loop(lambda carry: carry[2] & (carry[3] < 20), further, first)[1]
-
-    def _support(self, directions: Matrix) -> Array:
-        most = support_by_unit(self.within, directions, jnp.asarray(self.room.reach))
-        if (limit := self.room.limit) is None:
-            return most
-        nearby = jnp.sum(directions * self.room.start, axis=0) + limit * _lengths(directions)
-        return jnp.fmin(most, nearby)
 
     def _with_penalty(self, w: Matrix, cost: Cost) -> Cost:
         if self.penalty is None:
@@ -205,7 +179,8 @@ class Search(NamedTuple):
 
         def bound(share: Array) -> Array:
             offset, slope = mix(share)
-            most = self._by_player(self._support(-slope)) - offset
+            support = support_by_unit(self.within, -slope, jnp.asarray(self.room.reach))
+            most = self._by_player(support) - offset
             return jnp.where(jnp.isfinite(most), most, jnp.inf)
 
         tried = jnp.array(BLENDS, self.room.start.dtype)
@@ -280,38 +255,56 @@ class Search(NamedTuple):
             turn=s.turn + 1,
         )
 
-    def _closed(self, s: SearchState) -> Array:
+    def closed(self, s: SearchState) -> Array:
         floor = 8 * s.rounding + 100 * jnp.finfo(s.w.dtype).eps
-        width = self.goal.tolerance * jnp.abs(s.lower) + floor
+        width = self.tolerance * jnp.abs(s.lower) + floor
         return (s.upper - s.lower <= width) & jnp.isfinite(s.lower)
 
-    def is_open(self, s: SearchState) -> Array:
-        goal, lower = self.goal, self.goal.worth * s.lower
-        best = jnp.max(jnp.where(jnp.isnan(lower), -jnp.inf, lower))
-        bar = jnp.fmax(goal.bar, jnp.where(lower < best, goal.slack * best, -jnp.inf))
-        is_done = self._closed(s) | (goal.worth * s.upper <= bar)
-        return (s.turn == 0) | ((s.turn <= goal.iterations) & ~jnp.all(is_done))
 
-    def ends(self, s: SearchState) -> tuple[Array, ...]:
-        """A bracket's figures, and whether the cost was ever below a tangent."""
-        upper = jnp.maximum(s.upper, s.lower) + s.rounding
-        return s.lower - s.rounding, upper, self._closed(s), s.best, s.has_crossed.any()
+def _turn(
+    rules: tuple[ByIdentity, ByIdentity],
+    room: Room,
+    tolerance: float,
+    last: tuple[SearchState, Matrix, Cost] | None,
+) -> tuple[SearchState, Matrix, Array]:
+    search = Search(rules[0].value, rules[1].value, room, tolerance)
+    s = search.first() if last is None else search.absorb(*last)
+    return s, search.propose(s), search.closed(s)
 
 
-def as_bracket(
+@functools.cache
+def _compiled() -> Callable[..., tuple[SearchState, Matrix, Array]]:
+    return quick_jit(_turn)
+
+
+def solve(
+    cost: Callable[[Matrix, Array], Cost],
     units: Array | np.ndarray,
-    ends: tuple[Array, ...],
     error: Error,
+    within: ActionSet | None,
     penalty: Penalty | None,
+    room: Room,
+    goal: Goal,
     doubt: str | None,
 ) -> Bracket:
-    """Label what a search found. `doubt` is what a probe saw against convexity, if anything."""
-    lower, upper, closed, weights, has_crossed = ends
-    found = Bracket(units, lower, upper, closed, weights)
+    """Bracket each player's largest gain, in NumPy, given the `cost` of weights at a smoothing.
+
+    `doubt` is what a probe saw against the error's convexity, if anything.
+    """
+    turn = functools.partial(_compiled(), (ByIdentity(within), ByIdentity(penalty)), room)
+    s, w, closed = turn(goal.tolerance, None)
+    for _ in range(1 + goal.iterations):  # the first cost is that of the start
+        with jax.default_matmul_precision("highest"):
+            found = cost(w, s.smoothing)
+        s, w, closed = turn(goal.tolerance, (s, w, found))
+        if np.asarray(closed).all():
+            break
+    s, closed = jax.device_get((s, closed))
+    ends = s.lower - s.rounding, np.maximum(s.upper, s.lower) + s.rounding
+    bracket = Bracket(np.asarray(units), *ends, closed, s.best, PROVED)
     if is_known_convex(error) and is_known_convex(penalty):
-        return found.replace(holds=PROVED)
-    if not (doubt or has_crossed):
-        return found.replace(holds=IF_CONVEX)
-    unknown = np.full(found.lower.shape, np.inf, found.lower.dtype)
-    upper, closed = jax.device_put((unknown, unknown < 0))
-    return found.replace(upper=upper, closed=closed, holds=LOWER_ONLY, reason=doubt or CROSSED)
+        return bracket
+    doubt = doubt or doubt_about_penalty(penalty, room.start, within)
+    if doubt or s.has_crossed.any():
+        return joined([bracket.replace(holds=LOWER_ONLY, reason=doubt or CROSSED)])
+    return bracket.replace(holds=IF_CONVEX)

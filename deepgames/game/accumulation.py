@@ -2,6 +2,7 @@
 
 import functools
 from collections.abc import Callable
+from operator import itemgetter
 from typing import NamedTuple
 
 import jax
@@ -17,10 +18,6 @@ from deepgames.units.alarm import Seen
 from deepgames.units.sums import wide
 from deepgames.units.trees import Batch, Params, Updates, Variables, is_key
 
-NOT_IN_PARTS = (
-    "it repeats a round's forward pass on the whole batch, but this game accumulates over parts, "
-    "each with its own random draws, batch statistics and monitors"
-)
 Observe = Callable[[GameState, Batch, Array | None], Observation]
 
 
@@ -110,6 +107,23 @@ def _weighted(part: Observation) -> _Means:
 
 def _either(flag: Array, new: Array, old: Array) -> Array:
     return jax.lax.select(flag, new, old) if is_key(old) else jnp.where(flag, new, old)
+
+
+def each_part(
+    observe: Observe, state: GameState, batch: Batch, mask: Array | None, most: int
+) -> list[tuple[GameState, Batch, Array | None]]:
+    """The state, the examples and the mask with which `observe_in_parts` looks at each part."""
+    parts, found = _count_parts(batch, most), []
+    dealt = _dealt(jax.tree.map(jnp.asarray, (batch, mask)), parts)
+    for number, key in enumerate(jax.random.split(round_keys(state)[0], parts)):
+        found.append((state.replace(key=key), *jax.tree.map(itemgetter(number), dealt)))
+        if state.collections:
+            part = observe(*found[-1])
+            keep = functools.partial(_either, part.examples > 0)
+            state = state.replace(
+                collections=jax.tree.map(keep, part.collections, state.collections)
+            )
+    return found
 
 
 def observe_in_parts(

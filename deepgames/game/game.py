@@ -12,7 +12,7 @@ from jax import Array
 from jaxtyping import PyTree
 
 from deepgames._xla.windows import bind_for_a_scan
-from deepgames.game.accumulation import observe_in_parts, require_a_mean
+from deepgames.game.accumulation import each_part, observe_in_parts, require_a_mean
 from deepgames.game.batches import (
     Penalties,
     SownLosses,
@@ -362,6 +362,16 @@ def as_each_layer_saw_it(game: Game, state: GameState, batch: Batch, mask: Array
     if game.in_turn:
         return move_in_turn(links_of(game, state), game.observe, state, observed)[1]
     return dict.fromkeys(observed.awake, (state, observed))
+
+
+def parts_of_round(
+    game: Game, state: GameState, batch: Batch, mask: Array | None
+) -> list[tuple[GameState, Batch, Array | None]]:
+    """The passes that make up a round, each as `training_pass` would repeat it."""
+    if game.accumulate == 1:
+        return [(state, batch, mask)]
+    at_once, clean = functools.partial(_observe_at_once, game), without_padding(batch, mask)[:2]
+    return each_part(at_once, state, clean, mask, game.accumulate)
 
 
 def require_game(game: object, function: str) -> None:

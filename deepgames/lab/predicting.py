@@ -12,7 +12,6 @@ import numpy as np
 import pandas as pd
 import scipy.sparse
 
-from deepgames.analysis.linearised import flat_outputs
 from deepgames.game.batches import carried_collections, weights_by_collection
 from deepgames.lab.build.setup import blank_inputs, build_setup
 from deepgames.lab.build.task import CLASS, TOKENS
@@ -30,7 +29,7 @@ from deepgames.lab.store.folder import (
     write_whole,
 )
 from deepgames.lab.store.reopening import read_preprocessing, require_unedited
-from deepgames.units.trees import Inputs, Outputs, batch_size
+from deepgames.units.trees import Inputs, Outputs, batch_size, flat_outputs
 
 CHUNK = 1000
 

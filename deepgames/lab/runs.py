@@ -11,7 +11,7 @@ import numpy as np
 import pandas as pd
 
 from deepgames.lab.build.experiment import Experiment, prepare
-from deepgames.lab.certificate.rerun import check_recording
+from deepgames.lab.certificate.replay import check_recording
 from deepgames.lab.config.bad_input import BadInput, blame
 from deepgames.lab.config.catalogue import Catalogue
 from deepgames.lab.config.flat_keys import RESUMABLE

@@ -11,6 +11,7 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
+from deepgames.lab.certificate.headline import without_old_verdict
 from deepgames.lab.config.bad_input import BadInput, blame
 from deepgames.lab.config.flat_keys import flatten
 from deepgames.lab.config.yaml_text import parse_yaml
@@ -38,7 +39,7 @@ class Record:
 
     def certificate(self) -> dict[str, Any] | None:
         path = self.folder / "certificate.json"
-        return read_versioned(path) if path.is_file() else None
+        return without_old_verdict(read_versioned(path)) if path.is_file() else None
 
     def units(self) -> pd.DataFrame:
         return _log(self.folder / "units.csv")

@@ -6,6 +6,7 @@ from typing import Any, TypeAlias
 import jax
 import jax.numpy as jnp
 from jax import Array
+from jax.flatten_util import ravel_pytree
 from jaxtyping import PyTree
 
 Params: TypeAlias = PyTree[Array]  # a model's weights
@@ -39,3 +40,12 @@ def find_states(state: Tracked, kind: type | tuple[type, ...]) -> list[Any]:
     """Every node of type `kind` in an optax or game state."""
     nodes = jax.tree.leaves(state, is_leaf=lambda node: isinstance(node, kind))
     return [node for node in nodes if isinstance(node, kind)]
+
+
+def flat_outputs(outputs: Outputs) -> Array:
+    """Any tree of outputs as [examples, outputs]."""
+    return jax.vmap(lambda one: ravel_pytree(one)[0])(outputs)
+
+
+def shaped_outputs(flat: Array, like: Outputs) -> Outputs:
+    return jax.vmap(ravel_pytree(jax.tree.map(lambda values: values[0], like))[1])(flat)

@@ -35,7 +35,7 @@ def test_an_error_that_is_not_convex_gets_no_upper_end():
 
 
 def test_what_the_probe_misses_the_search_can_see(monkeypatch):
-    monkeypatch.setattr("deepgames.analysis.solver.doubt_about_error", lambda *_: None)
+    monkeypatch.setattr("deepgames.analysis.products.doubt_about_error", lambda *_: None)
     with pytest.warns(UserWarning, match="during the search"):
         found = gap(two_wells, 0.1)
     assert np.isposinf(found.upper[0]) and 0 < found.lower[0] <= 0.99**2

@@ -252,7 +252,7 @@ def test_unequal_data_are_refused():
 
 def test_with_no_room_for_slopes_the_same_gaps_come_from_products(monkeypatch):
     monkeypatch.setenv("DEEPGAMES_MEMORY_GB", "0.0000001")
-    monkeypatch.delattr("deepgames.analysis.responses.linearise")
+    monkeypatch.delattr("deepgames.analysis.responses.slopes_of")
     units = {"Dense_0": "all", "Dense_1": "layer"}
     nash = dg.nash_gap(*PROBLEM, dg.Box(2.0), units=units, **TIGHT)
     truth = [best_gain(WEIGHTS, "Dense_0", [j], "box") for j in range(2)]

@@ -7,8 +7,7 @@ import pytest
 
 import deepgames as dg
 from deepgames._xla.compiling import quick_jit
-from deepgames.analysis.linearised import can_factor
-from deepgames.analysis.recording import Recording
+from deepgames.analysis.slopes import has_slopes
 from tests.analysis import solves
 from tests.analysis.solves import assert_closed_around, columns, with_ones
 
@@ -34,15 +33,13 @@ def matrices(state):
     return {name: columns(own) for name, own in state.params.items()}
 
 
-def from_weights_alone(recording, first, factored):
-    recording.streamed |= set(recording.chosen)
+@pytest.fixture(params=["slopes", pytest.param("products", marks=pytest.mark.slow)])
+def either_path(request, monkeypatch):
+    if request.param == "products":
+        monkeypatch.setattr("deepgames.analysis.recording.has_slopes", lambda *_: False)
 
 
-@pytest.mark.parametrize("streamed", [False, pytest.param(True, marks=pytest.mark.slow)])
-def test_regret_of_sleepy_units_and_of_a_layer_with_padding_and_a_penalty(streamed, monkeypatch):
-    if streamed:
-        monkeypatch.setattr(Recording, "_choose_forms", from_weights_alone)
-
+def test_regret_of_sleepy_units_and_of_a_layer_with_padding_and_a_penalty(either_path):
     def penalty(w):
         return 0.05 * w @ w
 
@@ -103,6 +100,31 @@ def test_random_gates_are_replayed_as_they_fell(gate):
     assert_closed_around(found["layers_0"], truth)
 
 
+@pytest.mark.slow
+def test_each_part_of_an_accumulated_round_has_its_own_draws_and_statistics(either_path):
+    class Drifting(nn.Module):
+        """Its outputs depend on random draws, and on how many passes came before."""
+
+        @nn.compact
+        def __call__(self, x):
+            passes = self.variable("batch_stats", "passes", lambda: np.zeros(()))
+            passes.value += 1
+            x = x + jax.random.normal(self.make_rng("dropout"), x.shape) + passes.value / 10
+            return nn.Dense(1, param_dtype=np.float64, name="out")(x)
+
+    game = dg.Game(Drifting(), dg.errors.squared, dg.players.ogd(0.05), dg.Box(1.0), accumulate=2)
+    rounds = list(dg.replay(game, start(game), zip(X[:6], Y[:6, :, :1], strict=True)))
+    # With one layer nothing is frozen, so the game's own loss at fixed weights is the oracle.
+    observed = quick_jit(lambda state, batch: game.observe(state, batch).loss)
+
+    def loss(fixed):
+        moved = {} if fixed is None else {"params": {"out": solves.as_layer(fixed[:, None])}}
+        return np.mean([observed(state.replace(**moved), batch) for state, batch, _ in rounds])
+
+    found = dg.hindsight_regret(game, rounds, examples=12, tolerance=1e-5)["out"]
+    assert_closed_around(found, loss(None) - solves.least(loss, 4, "box", 1.0))
+
+
 def test_zero_weights_downstream_do_not_hide_dropped_edges():
     model = nn.Sequential([layer(2, dg.gates.dropconnect(0.5)), layer(2)])
     params = {
@@ -113,7 +135,7 @@ def test_zero_weights_downstream_do_not_hide_dropped_edges():
     def forward(params):
         return model.apply({"params": params}, X[0], rngs={"gates": jax.random.key(0)})
 
-    assert [can_factor(forward, params, dg.roster(params), n) for n in params] == [False, True]
+    assert [has_slopes(forward, params, dg.roster(params), n) for n in params] == [False, True]
 
 
 @pytest.mark.parametrize(
@@ -127,7 +149,7 @@ def test_any_dense_product_is_factored_unless_examples_are_mixed(then, is_factor
     def forward(params):
         return then(X[0] @ params["a"]["kernel"] + params["a"]["bias"])
 
-    assert can_factor(forward, params, dg.roster(params), "a") == is_factored
+    assert has_slopes(forward, params, dg.roster(params), "a") == is_factored
 
 
 def test_a_recording_over_its_budget_is_refused_before_a_round_is_played():

@@ -97,9 +97,7 @@ def check(found, rounds):
 CHOSEN = {"units": {name: [unit] for name, (unit, _) in UNITS.items()}, "tolerance": 1e-4}
 
 
-@pytest.mark.parametrize("room", [0, 10**6], ids=["by products", "by kept slopes"])
-def test_nash_gaps(params, room, monkeypatch):
-    monkeypatch.setattr("deepgames.analysis.linearised.MOST_SLOPES", room)
+def test_nash_gaps(params):
     error = dg.errors.sequence_cross_entropy
     reading = dg.read(lambda p: error(apply(p, DATA[0]), DATA[1]).mean(), params)
     within = dict.fromkeys(UNITS, dg.L2Ball(RADIUS))
@@ -107,8 +105,7 @@ def test_nash_gaps(params, room, monkeypatch):
     check(found, [(params, DATA)])
 
 
-def test_regret_in_hindsight_by_products(params, monkeypatch):
-    monkeypatch.setattr("deepgames.analysis.linearised.MOST_SLOPES", 0)
+def test_regret_in_hindsight_by_products(params):
     within = dict.fromkeys(UNITS, dg.L2Ball(RADIUS))
     game = dg.Game(MODEL, dg.errors.sequence_cross_entropy, optax.sgd(0.05), within)
     batches = [(part[:, :-1], part[:, 1:]) for part in np.split(TEXT, 2)]

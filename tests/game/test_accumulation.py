@@ -157,10 +157,6 @@ def test_what_cannot_be_done_in_parts_is_refused():
         game.observe(state, (X, Y))
     with pytest.raises(ValueError, match="moves are for a whole batch"):
         game.observe(state, (X, Y), moves={})
-    with pytest.raises(ValueError, match="hindsight needs accumulate=1: it repeats"):
-        dg.hindsight_regret(game, [(state, (X, Y))], examples=6)
-    with pytest.raises(ValueError, match="monitor_regret needs accumulate=1"):
-        dg.monitor_regret(game, [(state, (X, Y))])
     with pytest.raises(ValueError, match="accumulate must be a whole number"):
         dg.Game(nn.Dense(1), dg.errors.squared, optax.sgd(0.1), accumulate=0)
 

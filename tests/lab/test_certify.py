@@ -11,8 +11,8 @@ from typer.testing import CliRunner
 from deepgames import lab
 from deepgames.cli.main import app
 from deepgames.lab.build.experiment import prepare
-from deepgames.lab.certificate.sentences import health_warnings
 from deepgames.lab.config.catalogue import Catalogue
+from deepgames.lab.store.formatting import at_least
 from tests.analysis import solves
 
 pytestmark = pytest.mark.slow
@@ -120,8 +120,8 @@ def test_the_command_names_the_units_furthest_from_equilibrium(certified):
     certificate, output = certified
     row = certificate["measures"]["nash_gap"]["layers"]["out"]
     unit = np.argmax(row["lower"])
-    assert f"out unit {unit}: from {row['lower'][unit]:.3g} to {row['upper'][unit]:.3g}" in output
-    assert "coarse correlated equilibrium" in output and "not converged" not in output
+    assert f"out unit {unit} could save at least {at_least(row['lower'][unit])}," in output
+    assert "coarse correlated equilibrium" in output and len(output.split()) < 350
 
 
 def test_an_earlier_round_and_an_unconverged_layer_as_one_player(folder, certified, history):
@@ -133,8 +133,8 @@ def test_an_earlier_round_and_an_unconverged_layer_as_one_player(folder, certifi
     row = found["hindsight_regret"]["layers"]["out"]
     assert row["solved"] == [False, True] and row["closed"] == [False, False]
     assert row["lower"][0] is None and row["lower"][1] < best_gain(rounds[:5], 1) < row["upper"][1]
-    last_line = certificate["sentences"][-1].splitlines()[-1]
-    assert "out as one player" in last_line and "(not converged)" in last_line
+    together = found["nash_gap"]["layers"]["out"]["as_one_player"]
+    assert 0 < together["lower"] < together["upper"] and not together["closed"]
 
 
 def test_a_dead_convnet_is_not_presented_as_a_success(tmp_path):
@@ -154,10 +154,6 @@ def test_a_dead_convnet_is_not_presented_as_a_success(tmp_path):
     assert found["hindsight_regret"]["layers"]["c"]["max_upper"] == 0
     assert "2 of the 2 units of c are dead" in said[0] and "collapsed" in said[1]
     assert certificate["replay_is_identical"] is True
-
-
-def test_a_healthy_network_has_no_warning():
-    assert health_warnings({"a": {"dead_units": [0], "values": [0, 0.5, 0.5]}}, 0.1, 0.9) == []
 
 
 def test_a_recording_over_its_budget_is_refused_before_the_run(tmp_path):

@@ -8,8 +8,8 @@ from scipy.optimize import minimize
 
 from deepgames import lab
 from deepgames.lab.build.experiment import prepare
-from deepgames.lab.certificate.headline import headline_sentences
-from deepgames.lab.certificate.sentences import Terms
+from deepgames.lab.certificate.headline import verdict, without_old_verdict
+from deepgames.lab.certificate.layer_moves import Move
 from deepgames.lab.config.catalogue import Catalogue
 from tests.analysis import solves
 from tests.analysis.solves import with_ones
@@ -61,19 +61,17 @@ def play(first, order):
     return rounds, (w, X[:30], Y[:30])
 
 
-def saving(rounds, layer, unit, limit=np.inf):
+def saving(rounds, layer, unit):
     """A round, over all of them. A sleeper's slopes are zero, so it gains nothing."""
     slopes = np.vstack([features(w, x, layer, unit) for w, x, _ in rounds])
     misses = np.concatenate([(outputs(w, x) - y)[:, 0] for w, x, y in rounds])
     played = np.concatenate([features(w, x, layer, unit) @ w[layer][:, unit] for w, x, _ in rounds])
     own = rounds[-1][0][layer][:, unit]
-    near = {"type": "ineq", "fun": lambda v: 1 - np.sum((v - own) ** 2) / limit**2}
     best = minimize(
         lambda v: np.mean((misses + slopes @ v - played) ** 2),
         own,
         method="SLSQP",
         bounds=[(-BOUND, BOUND)] * len(own),
-        constraints=near,
         tol=1e-13,
     )
     return np.mean(misses**2) - best.fun, best.x
@@ -99,7 +97,7 @@ def model(tmp_path_factory):
     return folder, *made(folder, CONFIG, model=Net())
 
 
-def check_saving(own, key, rounds, slack=1.5):
+def check_saving(own, key, rounds, slack=1.1):
     truth = {unit: saving(rounds, *unit)[0] for unit in UNITS}
     lower, by = own[f"{key}_at_least"], own[f"{key}_by"]
     assert 0 < lower <= truth[by["layer"], by["unit"]] + 1e-6
@@ -117,36 +115,65 @@ def test_the_two_savings_and_the_verdict(network):
     online = np.mean([(outputs(w, x) - y) ** 2 for w, x, y in rounds])
     assert own["online_loss"] == pytest.approx(online, rel=1e-5)
     check_saving(own, "could_have_saved", rounds)
-    layer, _ = check_saving(own, "could_save_now", [last])
-    assert (own["settled"], own["furthest_layer"], own["holds"]) == (False, layer, "proved")
-    verdict, furthest, now, past, conditions = certificate["sentences"][0].splitlines()
-    assert "has not settled" in verdict and furthest.endswith(f"is {layer}.")
-    assert f"{own['train_loss']:.3g}" in now and f"{online:.3g}" in past and "gates" in conditions
-    assert "PS-" not in certificate["sentences"][0]
+    check_saving(own, "could_save_now", [last])
+    assert (own["verdict"], own["settled"], own["holds"]) == ("not settled", False, "proved")
+    said, move = certificate["sentences"], own["move"]
+    assert said[0].startswith("Not settled") and f" {move['layer']}" in said[0]
+    assert f"{own['train_loss']:.3g}" in said[1] and f"{online:.3g}" in said[2]
+    assert own["largest_saving_found"] == max(each["saving"] for each in own["moves"])
 
 
-@pytest.mark.parametrize("settled", [True, None, False])
-def test_a_verdict_of_settled_says_that_it_is_of_single_units(network, settled):
-    certificate = network[1]
-    changed = certificate | {"headline": certificate["headline"] | {"settled": settled}}
-    terms = Terms("squared error", False, frozenset())
-    verdict = headline_sentences(changed, terms)[0].splitlines()[0]
-    assert ("moves all units together" in verdict) == (settled is not False)
-
-
-def test_gaps_by_the_size_of_the_move_and_their_real_savings(network):
+def test_a_units_move_is_tried_in_the_real_network(network):
     _, certificate, _, (w, x, y) = network
-    rows = certificate["measures"]["gap_by_move"]["sizes"]
-    assert [row["size"] for row in rows] == [0.001, 0.01, 0.1, 1]
-    for row in rows:
-        limits = {name: row["size"] * 2 * BOUND * len(own) ** 0.5 for name, own in w.items()}
-        found = {unit: saving([(w, x, y)], *unit, limits[unit[0]]) for unit in UNITS}
-        best = max(gain for gain, _ in found.values())
-        assert 0.95 * best <= row["lower"] <= best + 1e-6 and best <= row["upper"] + 1e-6
+    (move,) = [each for each in certificate["headline"]["moves"] if each["unit"] is not None]
+    layer, unit = move["layer"], move["unit"]
+    best, real = saving([(w, x, y)], layer, unit)[1], []
+    for share in 0.5 ** np.arange(5):
         moved = {name: own.copy() for name, own in w.items()}
-        moved[row["layer"]][:, row["unit"]] = found[row["layer"], row["unit"]][1]
-        real = np.mean((outputs(w, x) - y) ** 2) - np.mean((outputs(moved, x) - y) ** 2)
-        assert row["true_gain"] == pytest.approx(real, rel=0.05)
+        moved[layer][:, unit] += share * (best - w[layer][:, unit])
+        real.append(np.mean((outputs(w, x) - y) ** 2) - np.mean((outputs(moved, x) - y) ** 2))
+    assert move["interval"] is None and move["saving"] == pytest.approx(max(real), rel=0.05)
+    gap = certificate["measures"]["nash_gap"]["layers"][layer]
+    assert gap["true_gain"][unit] == pytest.approx(real[0], rel=0.05)
+
+
+def test_a_windows_median_is_over_the_units_that_woke_in_it(network):
+    folder, _, rounds, _ = network
+    found = lab.certify(folder, {"certify.windows": ROUNDS, "certify.nash": {}})["measures"]
+    windows, some_slept = found["window_regret"]["layers"]["a"], False
+    for (w, x, _), values, median in zip(rounds, windows["values"], windows["median"], strict=True):
+        woke = (with_ones(x) @ w["a"] > 0)[0]
+        assert median == (pytest.approx(np.median(np.array(values)[woke])) if woke.any() else None)
+        some_slept |= woke.sum() == 1
+    assert some_slept
+
+
+SURE, UNSURE = Move("a", None, 0.03, (0.02, 0.04), 99), Move("b", None, 0.05, (0.0, 0.1), 99)
+
+
+@pytest.mark.parametrize(
+    ("moves", "bound", "is_proof", "word", "layer"),
+    [
+        ([SURE, UNSURE], 0.001, True, "not settled", "a"),  # a layer outweighs a proof for units
+        ([Move("c", 0, 0.02, None, 99)], 0.5, False, "not settled", "c"),
+        ([UNSURE], 0.5, True, "no useful move found", "b"),
+        ([], 0.001, False, "no useful move found", None),
+        ([], np.nan, True, "no useful move found", None),
+        ([], 0.001, True, "settled", None),
+    ],
+)
+def test_a_verdict_needs_a_sure_move_or_a_proof(moves, bound, is_proof, word, layer):
+    found = verdict(moves, bound, is_proof, loss=1.0)
+    assert (found["verdict"], found["furthest_layer"]) == (word, layer)
+
+
+@pytest.mark.parametrize(("settled", "words"), [(None, "looks settled"), (True, "has settled")])
+def test_an_old_certificate_does_not_call_a_run_settled(settled, words):
+    text = f"Training {words}: so.\nThe layer with most left to gain is norm.\nNow: the loss is 2."
+    found = without_old_verdict({"headline": {"settled": settled}, "sentences": [text]})
+    first, rest = found["sentences"][0].splitlines()
+    assert first.startswith("No useful move was found") and rest == "Now: the loss is 2."
+    assert found["headline"]["settled"] is None
 
 
 def test_relative_regret_and_the_sum_of_regrets(network):
@@ -176,21 +203,15 @@ def test_with_no_replay_the_run_has_an_upper_end_alone(network, monkeypatch):
     assert own["settled"] is not True
 
 
-def test_a_model_with_no_room_for_slopes_is_scouted(model, monkeypatch):
+def test_a_model_with_no_dense_layer_is_solved_by_products(model, monkeypatch):
     folder, rounds, last = model
-    monkeypatch.setattr("deepgames.analysis.linearised.MOST_SLOPES", 0)
-    certificate = lab.certify(folder, model=Net())
+    monkeypatch.setattr("deepgames.analysis.slopes.MOST_OUTPUTS", 0)
+    certificate = lab.certify(folder, {"certify.sample_rounds": "all"}, model=Net())
     own = certificate["headline"]
-    assert certificate["replay_is_identical"] and own["could_have_saved_estimate"] is None
+    assert certificate["replay_is_identical"]
     check_saving(own, "could_have_saved", rounds, slack=np.inf)
     check_saving(own, "could_save_now", [last], slack=np.inf)
     assert own["could_have_saved"] <= own["online_loss"] * (1 + 1e-5)
-
-    sampled = lab.certify(folder, {"certify.sample_rounds": 50, "certify.nash": {}}, model=Net())
-    sample = sampled["headline"]["could_have_saved_estimate"]
-    assert (sample["rounds"], sample["of"]) == (50, ROUNDS)
-    assert sample["interval"][0] < own["could_have_saved_at_least"] < sample["interval"][1]
-    assert "an estimate" in sampled["sentences"][0] and "50 of its 60" in sampled["sentences"][0]
 
 
 def test_an_error_that_is_not_convex_leaves_no_upper_end_and_no_claim_to_have_settled(tmp_path):
@@ -204,5 +225,5 @@ def test_an_error_that_is_not_convex_leaves_no_upper_end_and_no_claim_to_have_se
     assert own["holds"] == "lower end only" and own["settled"] is not True
     assert own["could_save_now"] is own["could_have_saved"] is None
     assert certificate["measures"]["nash_gap"]["layers"]["a"]["max_upper"] is None
-    assert "There are no upper ends, since the error is not convex" in said
-    assert "could save at least" in said and "no player alone can lower the training" not in said
+    assert "There are no upper bounds on savings, since the error is not convex" in said
+    assert "could save at least" in said and "could save more than" not in said

@@ -96,7 +96,7 @@ def test_a_plugins_model_error_and_metric_run_certify_predict_and_report(plugins
 
     certificate = lab.certify(run.folder, plugins=plugins)
     assert certificate["replay_is_identical"]
-    assert "only if it is convex" in certificate["sentences"][0]
+    assert "only if it is convex" in " ".join(certificate["sentences"])
     assert any(certificate["measures"]["nash_gap"]["layers"]["Dense_1"]["solved"])
     assert "BatchNorm_0/scale" in write_report(run.folder).read_text()
 

@@ -101,8 +101,9 @@ def test_every_figure_in_the_sentences_is_true_of_the_loss_and_the_set_that_they
         else {f"a unit {u}": ("a", [u]) for u in (0, 1)}
     )
     lab.run(CONFIG, options, out=tmp_path)
-    said = lab.certify(tmp_path)["sentences"]
-    standing, sets, tangents, hindsight, kkt, nash = said[-6:]
+    certificate = lab.certify(tmp_path)
+    _, standing, frozen, _ = certificate["sentences"][-4:]
+    sets, nash, hindsight, tangents = frozen.splitlines()
     seen, last, l2 = replay(options, players)
 
     def gains(views_of, with_last=False, tangent=False):
@@ -114,30 +115,31 @@ def test_every_figure_in_the_sentences_is_true_of_the_loss_and_the_set_that_they
             found[who] = best_gain(views_of(layer), layer, columns, l2, within, radius, tangent)
         return found
 
-    loss = float(re.search(f"training loss is {NUMBER}\\.", standing)[1])
+    loss = float(re.search(f"squared error.*?, is {NUMBER}\\.", standing)[1])
     assert loss == pytest.approx(error(*last), rel=5e-3) and "mean squared error" in standing
     named = {
-        "no set": "largest norm.*may gain far more",
+        "no set": "largest norm",
         "a box": "from -0.4 to 0.4",
         "a ball": "L2 ball of radius 0.9",
     }
     assert re.search(named[name.partition(",")[0]], sets)
-    assert all(("plus its own penalty" in s) == bool(l2) for s in (tangents, hindsight, kkt, nash))
+    assert ("counts that" in standing) == bool(l2)
     regret = max(gains(seen.get, tangent=True).values())
-    assert regret <= float(re.search(f"more than ε = {NUMBER} a", tangents)[1]) <= 1.011 * regret
+    assert regret <= float(re.search(f"above ε = {NUMBER} for", tangents)[1]) <= 1.011 * regret
     now = gains(lambda _: [last], with_last=True)
-    assert max(now.values()) <= float(re.search(f"by more than {NUMBER}\\. ", kkt)[1])
-    (headline,) = (text for text in said if "\nNow: " in text)
-    brackets = [(hindsight, "could have saved", gains(seen.get)), (nash, "could save", now)]
-    for sentence, words, truth in brackets:
+    brackets = [
+        (hindsight, "could have saved", "hindsight_regret", gains(seen.get)),
+        (nash, "could save", "nash_gap", now),
+    ]
+    for sentence, words, measure, truth in brackets:
         claim = f", ([^,]*) {words} at least {NUMBER}, and no unit {words} more than {NUMBER}\\."
-        who, lower, upper = re.search(claim, headline).groups()
+        who, lower, upper = re.search(claim, sentence).groups()
         assert float(lower) - 1e-7 <= truth[who] == max(truth.values()) <= float(upper) + 1e-7
-        lines = re.findall(f"  (.*): from {NUMBER} to {NUMBER}", sentence)
-        assert {who for who, _, _ in lines} == set(players)
-        for who, lower, upper in lines:
-            assert float(lower) - 1e-7 <= truth[who] <= float(upper) + 1e-7
-            assert float(upper) - float(lower) < 0.03 * abs(truth[who]) + 1e-3
+        for who, (layer, columns) in players.items():
+            row = certificate["measures"][measure]["layers"][layer]
+            lower, upper = row["lower"][columns[0]], row["upper"][columns[0]]
+            assert lower - 1e-7 <= truth[who] <= upper + 1e-7
+            assert upper - lower < 0.03 * abs(truth[who]) + 1e-3
 
 
 def test_an_upper_end_is_never_rounded_down():

@@ -120,7 +120,7 @@ def test_each_member_of_a_killed_sweep_stops_in_its_own_round(stopped, tmp_path,
         assert checkpoint_rounds(folder) == [best, best + 4]
         assert pd.read_csv(folder / "metrics.csv")["round"].tolist() == [*range(2, best + 5, 2)]
     certificate = lab.certify(tmp_path / "members" / "0002", {"certify.nash": {}})
-    assert "no search is made for regret in hindsight" in str(certificate["warnings"])
+    assert certificate["headline"]["could_have_saved_at_least"] is not None  # though it accumulates
     assert "best, which are those of round 6" in str(certificate["warnings"])
 
 
@@ -132,7 +132,6 @@ def test_each_member_of_a_killed_sweep_stops_in_its_own_round(stopped, tmp_path,
         ({"train.keep_last": 0}, "train.keep_last"),
         ({"train.accumulate": 3}, "train.accumulate is 3.*train.batch_size, 4"),
         ({"train.accumulate": 7, "train.batch_size": 7000}, "does not divide the .* examples"),
-        ({"train.accumulate": 2, "certify.hindsight": 1}, "hindsight needs train.accumulate=1"),
     ],
 )
 def test_what_cannot_be_done_is_refused_before_anything_is_written(changes, message, tmp_path):

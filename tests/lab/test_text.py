@@ -191,7 +191,11 @@ def test_the_preset_runs_predicts_certifies_and_reports(tmp_path):
     assert certificate["train_loss"] == pytest.approx(run.summary["train_loss"])
     assert "a fixed sample of 20 of the 112 training examples" in " ".join(certificate["sentences"])
     assert "fixed sample of 20" in write_report(run.folder).read_text("utf-8")
-    regrets = certificate["measures"]["relative_regret"]["layers"]["tokens/embedding"]["values"]
-    (row,) = [own for own in certificate["sentences"][1].splitlines() if "tokens/embedding" in own]
-    of_tokens_that_came = np.median([regrets[token] for token in b"abcde"])
-    assert float(row.split()[-1]) == pytest.approx(of_tokens_that_came, rel=0.01)
+    found, said = certificate["measures"], " ".join(certificate["sentences"])
+    regrets = found["relative_regret"]["layers"]["tokens/embedding"]
+    of_tokens_that_came = np.median([regrets["values"][token] for token in b"abcde"])
+    assert regrets["median"] == pytest.approx(of_tokens_that_came)
+    # A sample cannot show that a row is dead, nor that training has settled.
+    rows = found["gates"]["tokens/embedding"]
+    assert len(rows["asleep_units"]) == 251 and rows["dead_units"] is None and "dead" not in said
+    assert certificate["headline"]["settled"] is not True and len(said.split()) < 350

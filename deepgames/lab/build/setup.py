@@ -34,7 +34,6 @@ class Setup:
     eval_kwargs: Mapping[str, Any]
     # An NNX or Equinox module comes with its weights, so it is made again for each seed.
     reseeded: Callable[[Array], Model] | None = None
-    plain_dense: frozenset[str] = frozenset()  # known to be one product, even in training
 
     @property
     def has_one_start(self) -> bool:
@@ -116,7 +115,6 @@ def build_setup(
             name: catalogue.find("error", function)
             for name, function in (config.metrics or {}).items()
         }
-    dense = [la for la in config.layers_in_yaml if la.dense and "dropconnect" not in str(la.gates)]
     return Setup(
         model(),
         adapted(model()),
@@ -127,5 +125,4 @@ def build_setup(
         (lambda key: adapted(made(key)))
         if is_seeded and not isinstance(model(), nn.Module)
         else None,
-        frozenset(str(layer.name) for layer in dense if config.train.accumulate == 1),
     )

@@ -9,20 +9,21 @@ import jax
 import numpy as np
 
 from deepgames._xla.batching import one_lapack_thread
+from deepgames.analysis.responses import Responses
 from deepgames.game.state import GameState
 from deepgames.lab.build.experiment import Experiment
 from deepgames.lab.build.model import precision_that_runs
-from deepgames.lab.certificate import measures, past
-from deepgames.lab.certificate.headline import headline, headline_sentences
-from deepgames.lab.certificate.now import Now, what_could_be_saved
-from deepgames.lab.certificate.rerun import (
-    check_recording,
-    difference,
-    plan_recording,
-    rerun,
-    why_no_search,
+from deepgames.lab.certificate import measures
+from deepgames.lab.certificate.headline import headline
+from deepgames.lab.certificate.layer_moves import Move, Trials
+from deepgames.lab.certificate.replay import check_recording, difference, plan_recording, replay
+from deepgames.lab.certificate.sentences import Terms, comparators, health_warnings, screen
+from deepgames.lab.certificate.unit_moves import (
+    Savings,
+    savings_by_ledger,
+    savings_by_replay,
+    savings_now,
 )
-from deepgames.lab.certificate.sentences import Terms, comparators, health_warnings, sentences
 from deepgames.lab.config.bad_input import BadInput, blame
 from deepgames.lab.config.catalogue import Catalogue
 from deepgames.lab.store.checkpoints import kept_rounds, read_checkpoint
@@ -30,8 +31,9 @@ from deepgames.lab.store.folder import FORMAT, plain, read_summary, require_writ
 from deepgames.lab.store.formatting import skipping_warnings
 from deepgames.lab.store.reopening import reopen, require_unedited
 from deepgames.lab.train.engine import Engine
-from deepgames.units.ledger import skipped_rounds
+from deepgames.units.ledger import accounts, skipped_rounds
 from deepgames.units.stand_ins import has_evaluation_weights
+from deepgames.units.trees import Inputs, Outputs, Params
 
 AGREEMENT = 1e-3  # a replay that is this close to the run gives the three digits that are reported
 _WHY_REPLAYS_DIFFER = (
@@ -51,9 +53,32 @@ def _fit(experiment: Experiment, score: dict[str, float]) -> tuple[float, float]
     return score["loss"], float(np.var(np.asarray(y), axis=0, dtype=np.float64).sum())
 
 
-def _gaps(experiment: Experiment, state: GameState, x64: bool) -> Now:
+def _at_the_weights(
+    experiment: Experiment, state: GameState, x64: bool
+) -> tuple[Savings, list[Move], dict[str, Any]]:
+    """Units' gaps, the moves that were found, and the measures, all in evaluation mode."""
+    game, source, played = experiment.game, experiment.source, int(state.rounds) - 1
+
+    def apply(params: Params, x: Inputs) -> Outputs:
+        return experiment.setup.evaluate(state.replace(params=params).variables, x)
+
     with jax.enable_x64(x64), blame("certify.nash"):  # JAX's settings are a thread's own
-        return what_could_be_saved(experiment, state)
+        radii = {name: np.sqrt(account.reach) for name, account in accounts(state).items()}
+        data = source.on_host(source.evaluated["train"], played)
+        problem = apply, game.error, state.params, data, game.action_sets(state)
+        responses = Responses(*problem, penalty=game.penalty, radii=radii, layout=experiment.shapes)
+        kkt, now = savings_now(experiment, responses, radii)
+        trials = Trials(experiment, responses, played)
+        moves = trials.layer_moves(experiment.players)
+        if leader := now.leader():
+            best = now.found[leader[0]]
+            moves += trials.unit_move(*leader, np.asarray(best.weights)[:, best.units == leader[1]])
+        found = {
+            "kkt_gap": measures.kkt_gaps(kkt, state.links["ledger"]),
+            "nash_gap": measures.nash_gaps(responses, now),
+            "gates": measures.gates(experiment, responses, trials.is_sample),
+        }
+    return now, moves, found
 
 
 def _caveats(experiment: Experiment, summary: dict[str, Any], apart: float | None) -> list[str]:
@@ -70,17 +95,12 @@ def _caveats(experiment: Experiment, summary: dict[str, Any], apart: float | Non
     if summary.get("precision", precision) != precision:
         said.append(f"the run's precision was {summary['precision']}, but here it is {precision}.")
     if experiment.game.sown_losses:
-        said.append("the regrets count the losses that the model sows. The gaps do not.")
+        said.append("the regrets count the losses that the model sows. The savings now do not.")
     if has_evaluation_weights(experiment.shapes):
         said.append(
             "a schedule-free optimiser trains at one set of weights and is judged at another. The "
             "regrets are of the first. The training loss and the gaps are of the second."
         )
-    why = why_no_search(experiment)
-    if experiment.game.accumulate > 1:
-        said.append(f"no search is made for regret in hindsight or of monitors: {why}.")
-    elif why and experiment.config.model is not None:
-        said.append(f"no search is made unasked for regret in hindsight: {why}.")
     if experiment.config.train.keep_best and summary["best_round"] not in (None, summary["rounds"]):
         said.append(
             f"unless certify.at_round says otherwise, this is of the last weights, and not of the "
@@ -88,9 +108,8 @@ def _caveats(experiment: Experiment, summary: dict[str, Any], apart: float | Non
         )
     if apart and apart <= AGREEMENT:
         said.append(
-            f"the replay was rounded differently from the run, and its weights and regrets are "
-            f"within {apart:.1g} of the run's, as a share of their size. Figures that only the "
-            f"replay has, such as what a unit could have saved, hold to about that."
+            f"the replay was rounded differently from the run, so the figures that need past "
+            f"rounds hold only to about {apart:.1g} of their size."
         )
     elif apart:
         said.append(
@@ -145,15 +164,17 @@ def certify(
     engine = Engine(experiment)
     online_loss = stored.progress["loss_sum"] / stored.progress["examples"]
     check_recording(experiment, with_hindsight=False)
+    recording = experiment.config.certify.replay and plan_recording(experiment, state, at_round)
+    sizes = experiment.source.round_sizes(0, at_round)
     # The replay spends most of its time on one core, so the stored weights' gaps go beside it.
     with one_lapack_thread(), ThreadPoolExecutor(1) as beside:
 
-        def begin_gaps(state: GameState) -> Future[Now]:
-            return beside.submit(_gaps, experiment, engine.evaluated(state), jax.enable_x64.value)
+        def begin(state: GameState) -> Future[tuple[Savings, list[Move], dict[str, Any]]]:
+            weights = engine.evaluated(state)
+            return beside.submit(_at_the_weights, experiment, weights, jax.enable_x64.value)
 
-        recording = experiment.config.certify.replay and plan_recording(experiment, state, at_round)
-        gaps, apart = begin_gaps(state) if is_kept else None, None
-        run = rerun(engine, at_round, recording) if recording else None
+        pending, apart = begin(state) if is_kept else None, None
+        run = replay(engine, at_round, recording) if recording else None
         ledger = state.links["ledger"]
         if run and is_kept:
             apart = difference(experiment, run.final, state)
@@ -170,35 +191,27 @@ def certify(
                     f"{stored.rounds:,}, so its weights after round {at_round:,} are not the "
                     f"run's. {_WHY_REPLAYS_DIFFER}. {choices}"
                 )
-            state, ledger, online_loss = run.final, run.ledgers[-1], run.online_loss
-        gaps = gaps or begin_gaps(state)
+            state, ledger = run.final, run.ledgers[-1]
+            online_loss = float(np.average(run.losses.astype(float), weights=sizes))
+        pending, found = pending or begin(state), {}
         if run:
-            history = past.from_replay(experiment, run)
+            past = savings_by_replay(experiment, run)
             found = measures.of_the_replay(experiment, run)
-            found |= measures.gate_movement(experiment, run)
         else:
-            history, found = past.from_checkpoint(experiment, state, online_loss), {}
-        now = gaps.result()
-    now.contest.doubt = history.contest.doubt = now.contest.doubt or history.contest.doubt
-    found = plain(
-        measures.of_the_ledger(ledger, history, found)
-        | found
-        | measures.of_the_weights(now, ledger)
-    )
+            past = savings_by_ledger(experiment, state, online_loss * sizes.sum() / sizes.min())
+        now, moves, of_the_weights = pending.result()
+    now.doubt = past.doubt = now.doubt or past.doubt
+    found = plain(measures.of_the_ledger(ledger, past, found) | found | of_the_weights)
     score = engine.evaluate(engine.evaluated(state), "train").means
-    gates = {  # a table's rows for tokens that never come are dead, and that is no fault
-        layer.name: found["gates"][layer.name]
-        for layer in state.division.layers
-        if layer.kind != "embedding"
-    }
     skipped = skipped_rounds(run.final if run else state).item()
-    health = health_warnings(gates, *_fit(experiment, score))
+    terms = Terms.of(experiment)
+    health = health_warnings(found["gates"], terms, *_fit(experiment, score))
     caveats = [*_caveats(experiment, summary, apart), *skipping_warnings(skipped)]
     caveats = [f"Warning: {text}" for text in caveats]
     certificate = {
         "format": FORMAT,
         "at_round": at_round,
-        "headline": headline(experiment, now, history, online_loss, score["loss"]),
+        "headline": headline(experiment, now, past, moves, online_loss, score["loss"]),
         "replay_is_identical": None if apart is None else apart == 0,
         "replay_difference": apart,
         "skipped_rounds": skipped,
@@ -210,9 +223,7 @@ def certify(
         "warnings": [*caveats, *health],
     }
     certificate = plain(certificate) | {"measures": found}
-    terms = Terms.of(experiment)
-    verdict, *tables = headline_sentences(certificate, terms)
-    said = [*health, verdict, *caveats, *tables, *sentences(certificate, terms)]
-    certificate = {"sentences": said, **certificate}
+    verdict, *figures = screen(certificate, terms)
+    certificate = {"sentences": [*health, verdict, *caveats, *figures], **certificate}
     write_json(folder / "certificate.json", certificate)
     return certificate

@@ -10,11 +10,11 @@ from jax.typing import ArrayLike
 from deepgames._xla.compiling import quick_jit
 from deepgames.analysis import gaps
 from deepgames.analysis.drift import switching_regret, window_regret
-from deepgames.analysis.gating import gate_switches
+from deepgames.analysis.gating import gate_switches, shares_on
+from deepgames.analysis.responses import Responses
 from deepgames.lab.build.experiment import Experiment
-from deepgames.lab.certificate.now import Now
-from deepgames.lab.certificate.past import Past
-from deepgames.lab.certificate.rerun import Rerun
+from deepgames.lab.certificate.replay import Replay
+from deepgames.lab.certificate.unit_moves import Savings
 from deepgames.lab.store.results import layer_quantile
 from deepgames.network.frozen import freeze
 from deepgames.units.custom_maps import map_regret
@@ -30,28 +30,30 @@ def _measure(loss: str, against: str, kind: str, layers: Any, **more: Any) -> di
     return {"loss": loss, "against": against, "kind": kind, **more, "layers": layers}
 
 
-def _by_layer(figures: Mapping[str, ArrayLike], ledger: LedgerState | None) -> dict[str, Any]:
-    """With no `ledger` the figures are not of units, and all count in the median."""
-    books = {} if ledger is None else accounts(ledger)
-    layers = {}
+def _by_layer(figures: Mapping[str, ArrayLike], *ledgers: LedgerState) -> dict[str, Any]:
+    """A median is over the units that woke: by one ledger, or in each window between several."""
+    books, layers = [accounts(ledger) for ledger in ledgers], {}
     for name, values in jax.device_get(dict(figures)).items():
-        rounds = np.asarray(books[name].rounds) if books else np.ones(values.shape[-1])
-        median = layer_quantile(values, rounds)
+        rounds = np.array([book[name].rounds for book in books])
+        if len(books) == 1:
+            median: Any = layer_quantile(values, rounds[0])
+        else:
+            median = list(map(layer_quantile, values, np.diff(rounds, axis=0)))
         layers[name] = {"max": values.max(axis=-1), "median": median, "values": values}
     return layers
 
 
-def of_the_ledger(ledger: LedgerState, past: Past, replayed: dict[str, Any]) -> dict[str, Any]:
+def of_the_ledger(ledger: LedgerState, past: Savings, replayed: dict[str, Any]) -> dict[str, Any]:
     """Measures of the whole play that need no replay, though what was `replayed` adds to them."""
     external, relative = jax.device_get(
         quick_jit(lambda books: (waking_regret(books), relative_regret(books)))(ledger)
     )
-    everyone, hindsight = np.concatenate(list(external.values())), past.contest.as_layers()
+    everyone, hindsight = np.concatenate(list(external.values())), past.as_layers()
     linear = [
         layer["max"] for layer in replayed.get("linear_regret", {}).get("layers", {}).values()
     ]
     for name, layer in hindsight.items():
-        layer["wake_rate"] = past.contest.worth[name]
+        layer["wake_rate"] = past.worth[name]
     return {
         "external_regret": _measure("PS-Grad", FIXED, "exact", _by_layer(external, ledger)),
         "relative_regret": _measure(
@@ -72,7 +74,7 @@ def of_the_ledger(ledger: LedgerState, past: Past, replayed: dict[str, Any]) -> 
     }
 
 
-def of_the_replay(experiment: Experiment, run: Rerun) -> dict[str, Any]:
+def of_the_replay(experiment: Experiment, run: Replay) -> dict[str, Any]:
     """Measures that need the past rounds, each per waking round."""
     options, ledger = experiment.config.certify, run.ledgers[-1]
     state = ledger, run.tracked
@@ -85,7 +87,7 @@ def of_the_replay(experiment: Experiment, run: Rerun) -> dict[str, Any]:
             "PS-Grad",
             f"{FIXED}, in each window",
             "exact",
-            _by_layer(window_regret(run.ledgers), ledger),
+            _by_layer(window_regret(run.ledgers), *run.ledgers),
             ends=run.ends,
         ),
         "switching_regret": _measure(
@@ -108,40 +110,39 @@ def of_the_replay(experiment: Experiment, run: Rerun) -> dict[str, Any]:
         found["map_regret"] = _measure(
             "PS-Grad", against, "exact", _by_layer(quick_jit(map_regret)(state), ledger)
         )
-    return found
+    return found | _gate_movement(experiment, run)
 
 
-def of_the_weights(now: Now, ledger: LedgerState) -> dict[str, Any]:
-    """Measures of one set of weights, on the training data or their sample, in evaluation mode."""
-    nash, frozen = now.contest.as_layers(), "with zannis and other units frozen"
-    for name, layer in nash.items():
-        layer["true_gain"] = now.true_gains[name]
+def nash_gaps(responses: Responses, now: Savings) -> dict[str, Any]:
+    """Beside each bracket is what its move saves in the real network, without the penalty."""
+    layers = now.as_layers()
+    for name, layer in layers.items():
+        layer["true_gain"] = np.full(len(layer["lower"]), np.nan)
         if "as_one_player" in layer:
-            layer["as_one_player"]["true_gain"] = now.true_gains[name][0]
-            layer["true_gain"] = np.full(len(layer["lower"]), np.nan)
-    return {
-        "kkt_gap": _measure(
-            "PS-Grad on the training set", FIXED, "exact", _by_layer(now.kkt, ledger)
-        ),
-        "nash_gap": _measure("PS-Pred on the training set", f"{FIXED}, {frozen}", "bracket", nash),
-        "gap_by_move": {
-            "loss": "PS-Pred on the training set",
-            "against": f"weights in the set within `size` diameters of the unit's own, {frozen}",
-            "kind": "bracket",
-            "sizes": [row | ({"upper": None} if now.contest.doubt else {}) for row in now.moves],
-        },
-        "gates": {
-            name: {
-                "awake_share": share.mean(),
-                "dead_units": np.flatnonzero(share == 0),
-                "values": share,
-            }
-            for name, share in now.shares.items()
-        },
-    }
+            layer["as_one_player"]["true_gain"] = responses.true_falls(name, now.found[name])[0]
+        elif found := now.found.get(name):
+            layer["true_gain"][found.units] = responses.true_falls(name, found)
+    against = f"{FIXED}, with zannis and other units frozen"
+    return _measure("PS-Pred on the training set", against, "bracket", layers)
 
 
-def gate_movement(experiment: Experiment, run: Rerun) -> dict[str, Any]:
+def kkt_gaps(kkt: Mapping[str, np.ndarray], ledger: LedgerState) -> dict[str, Any]:
+    return _measure("PS-Grad on the training set", FIXED, "exact", _by_layer(kkt, ledger))
+
+
+def gates(experiment: Experiment, responses: Responses, is_sample: bool) -> dict[str, Any]:
+    """A sample can show that a unit is alive, but never that it is dead."""
+    problem = responses.apply, responses.params, responses.data[0], experiment.shapes
+    layers = {}
+    for name, shares in shares_on(*problem, responses.chunk).items():
+        asleep = np.flatnonzero(shares == 0)
+        dead = None if is_sample and len(asleep) else asleep
+        layers[name] = {"awake_share": shares.mean(), "values": shares}
+        layers[name] |= {"asleep_units": asleep, "dead_units": dead}
+    return layers
+
+
+def _gate_movement(experiment: Experiment, run: Replay) -> dict[str, Any]:
     """Only the gates of a `dg.Layer` have moves, so a `model` has no such measures."""
     if experiment.config.model is not None:
         return {}
@@ -160,7 +161,7 @@ def gate_movement(experiment: Experiment, run: Rerun) -> dict[str, Any]:
     return {
         "gate_switches": {
             "about": f"the share of components, on {len(x):,} examples, that switch in each window",
-            "layers": _by_layer(switches, None),
+            "layers": _by_layer(switches, *run.ledgers),
         },
         "zanni_gap": _measure(
             "squared distance from the tangent, per example",

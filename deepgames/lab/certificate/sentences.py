@@ -1,18 +1,19 @@
-"""A certificate in plain sentences. Each names its loss, and what a player is compared with."""
+"""A certificate in words: the one screen that `certify` prints."""
 
 from collections.abc import Mapping
 from typing import Any, NamedTuple
 
 import numpy as np
 
-from deepgames.analysis.search import PROVED
+from deepgames.analysis.search import IF_CONVEX, LOWER_ONLY
 from deepgames.lab.build.experiment import Experiment
 from deepgames.lab.build.task import TOKENS
-from deepgames.lab.store.formatting import at_most, bracket, number
+from deepgames.lab.certificate.headline import NOT_SETTLED, SETTLED, USEFUL
+from deepgames.lab.store.formatting import at_least, at_most, counted, number
 from deepgames.units.layout import LayerEntry
 from deepgames.units.sets import BUILT_IN, ActionSet, Box, L1Ball, L2Ball
 
-SHOWN = 3
+Figures = dict[str, Any]  # a certificate, or a part of one
 MOSTLY_DEAD = 0.5
 NO_SET = "the L2 ball whose radius is the largest norm that it has played"
 _ERRORS = {
@@ -46,7 +47,8 @@ class Terms(NamedTuple):
     error: str
     penalised: bool
     single_players: frozenset[str]  # layers that play as one
-    layers: Mapping[str, LayerEntry] = {}
+    layers: Mapping[str, LayerEntry]
+    sample: str | None = None  # the training examples that were measured, unless that is all
 
     @staticmethod
     def of(experiment: Experiment) -> "Terms":
@@ -60,175 +62,149 @@ class Terms(NamedTuple):
         ):
             error += " of the standardised target"
         layers = game.roster(experiment.shapes)
-        return Terms(error, game.penalty is not None, frozenset(game.layout or ()), layers)
+        used, train = experiment.source.evaluated["train"], experiment.source.splits["train"]
+        sample = f"a fixed sample of {len(used):,} of the {len(train):,} training examples"
+        rules = game.penalty is not None, frozenset(game.layout or ())
+        return Terms(error, *rules, layers, sample if len(used) < len(train) else None)
 
-    def who(self, layer: str, unit: int) -> str:
+    def who(self, layer: str, unit: int | None) -> str:
+        if unit is None:
+            return f"layer {layer}"
         if layer in self.single_players:
             return f"{layer} as one player"
-        depth = self.layers[layer].depths[unit] if layer in self.layers else np.nan
+        depth = self.layers[layer].depths[unit]
         return f"{layer} unit {unit}" + ("" if np.isnan(depth) else f" at depth {depth:.0f}")
 
-    def loss(self, name: str) -> str:
-        return f"{name} plus its own penalty" if self.penalised else name
 
-
-def _furthest(measure: dict[str, Any], key: str) -> list[tuple[str, int, dict[str, Any]]]:
-    """The units of largest figure. One whose figure is unknown may be the largest, so it leads."""
-
-    def worth(layer: dict[str, Any], unit: int) -> float:
-        return layer["wake_rate"][unit] if "wake_rate" in layer else 1
-
-    units = [
-        (np.inf if value is None else value * worth(layer, unit), name, unit)
-        for name, layer in measure["layers"].items()
-        for unit, value in enumerate(layer[key])
-        if "solved" not in layer or layer["solved"][unit]
-    ]
-    return [(name, unit, measure["layers"][name]) for _, name, unit in sorted(units)[::-1][:SHOWN]]
-
-
-def _bracket_lines(title: str, measure: dict[str, Any], terms: Terms, key: str) -> str:
-    def line(who: str, row: dict[str, Any]) -> str:
-        text = f"  {who}: {bracket(row['lower'], row['upper'], 'from')}"
-        if not row["closed"] and row["upper"] is not None:
-            text += " (not converged)"
-        if (gain := row.get("true_gain")) is not None:
-            change = f"{'falls' if gain >= 0 else 'rises'} by {abs(gain):.3g}"
-            loss = "the training loss" + (" without the penalty" if terms.penalised else "")
-            text += f"; with the gates free to move, {loss} {change}"
-        return text
-
-    layers = measure["layers"]
-    solved = [flag for layer in layers.values() for flag in layer["solved"]]
-    lines = [f"{title} This was solved for {sum(solved)} of {len(solved)} players."]
-    if any(solved):
-        lines[0] += " Those of them with most to gain in all:"
-    for name, unit, layer in _furthest(measure, "lower"):
-        row = {key: values[unit] for key, values in layer.items() if isinstance(values, list)}
-        lines.append(line(terms.who(name, unit), row))
-    together = {
-        n: layer["as_one_player"] for n, layer in layers.items() if "as_one_player" in layer
-    }
-    if not any(solved) and not together:
-        lines[0] += f" To choose some, set {key}."
-    return "\n".join(lines + [line(f"{name} as one player", row) for name, row in together.items()])
-
-
-def health_warnings(gates: dict[str, Any], error: float | None, trivial_error: float) -> list[str]:
+def health_warnings(
+    gates: Figures, terms: Terms, error: float | None, trivial_error: float
+) -> list[str]:
     """Low regret is not low loss, so these come before any figure."""
-    warnings = [
-        f"Warning: {len(layer['dead_units'])} of the {len(layer['values'])} units of {name} are "
-        f"dead. While its gate stays shut, a dead unit cannot change the error, so small figures "
-        f"here are no success."
+    warnings = []
+    mostly_asleep = [  # a table's rows for tokens that never come are dead, and that is no fault
+        f"{len(layer['asleep_units'])} of the {len(layer['values'])} units of {name}"
         for name, layer in gates.items()
-        if len(layer["dead_units"]) > MOSTLY_DEAD * len(layer["values"])
+        if len(layer["asleep_units"]) > MOSTLY_DEAD * len(layer["values"])
+        and terms.layers[name].kind != "embedding"
     ]
+    if mostly_asleep:
+        more = len(mostly_asleep) - 1
+        others = f", like most in {counted(more, 'other layer')}" if more else ""
+        warnings.append(
+            f"Warning: {mostly_asleep[0]} "
+            f"{'wake for no example that was measured' if terms.sample else 'are dead'}"
+            f"{others}. Such units have nothing to save, which is no success."
+        )
     if error is None or not np.isfinite(error) or error >= 0.95 * trivial_error:
         warnings.append(
-            "Warning: the network has collapsed or not learned: on its training data it does "
-            "about as well as a constant prediction, or worse. Equilibrium is then no success."
+            "Warning: the network has collapsed or not learned: it fits its training data no "
+            "better than a constant. Equilibrium is then no success."
         )
     return warnings
 
 
-def _where_it_stands(certificate: dict[str, Any], terms: Terms) -> str:
-    gates, error = certificate["measures"]["gates"], certificate["train_error"]
-    dead = sum(len(layer["dead_units"]) for layer in gates.values())
-    shares = np.concatenate([np.array(layer["values"], float) for layer in gates.values()])
-    known = shares[~np.isnan(shares)]
-    deaths = f"{dead} of the {len(known)} units are dead: no training example wakes them."
-    if not dead:
-        deaths = "No unit is dead."
-    if unknown := len(shares) - len(known):
-        deaths = f"{dead} of the {len(known)} units whose gates are known are dead. "
-        deaths += f"That is unknown for {unknown} more."
+def _share(part: float, loss: float) -> str:
+    return f"{float(f'{100 * part / abs(loss):.2g}'):g}%" if loss else number(part)
+
+
+def _allowed(sets: dict[str, str]) -> str:
+    kinds = set(sets.values())
+    if len(kinds) == 1:
+        return f"within {kinds.pop()}"
+    return "within its set" + (f", or with none, {NO_SET}" if NO_SET in kinds else "")
+
+
+def _verdict(certificate: Figures, terms: Terms) -> str:
+    figures = certificate["headline"]
+    loss, move = figures["train_loss"], figures["move"]
+    if loss is None:
+        return "No useful move was found, as the training loss is not finite."
+    if figures["verdict"] == NOT_SETTLED:
+        who, share = terms.who(move["layer"], move["unit"]), _share(move["saving"], loss)
+        return f"Not settled: {who}, moving alone, saves {share} of the training loss."
+    if figures["verdict"] == SETTLED:
+        return (
+            f"Settled for single units: it is proved that none can save {USEFUL:.0%} of the "
+            f"training loss by moving {_allowed(certificate['sets'])}, with the gates held fixed. "
+            f"Many units moving together may still save more."
+        )
     return (
-        f"After {certificate['at_round']:,} rounds the training loss is "
-        f"{number(certificate['train_loss'])}{'' if error is None else f' (error {error:.2%})'}. "
-        f"That is the mean {terms.error} on the training data, with any random gates off"
-        f"{' and no penalty' if terms.penalised else ''}. On average a unit is awake for "
-        f"{known.mean() if len(known) else np.nan:.0%} of its inputs. {deaths}"
+        f"No useful move was found: no layer or unit was shown to save {USEFUL:.0%} of the "
+        f"training loss. That does not prove that none can."
     )
 
 
-def _what_is_compared(sets: dict[str, str], terms: Terms) -> str:
-    text = "Below, a player is a unit"
-    if terms.single_players:
-        text += " or a layer that plays as one"
-    if len(set(sets.values())) == 1:
-        text += f", and its set is {next(iter(sets.values()))}."
-    else:
-        text += ". Its set is: " + "; ".join(f"in {n}, {words}" for n, words in sets.items()) + "."
-    if NO_SET in sets.values():
-        text += (
-            " That ball stands in for an action set, which was not given. A player whose weights "
-            "are still growing may gain far more outside it, and no figure here bounds that."
-        )
-    return text
+def _moves(certificate: Figures, terms: Terms) -> str:
+    figures, error = certificate["headline"], certificate["train_error"]
+    loss, moves = figures["train_loss"], figures["moves"]
+    text = (
+        f"After {counted(certificate['at_round'], 'round')} the training loss, the mean "
+        f"{terms.error}, is {number(loss)}{'' if error is None else f' (error {error:.2%})'}"
+        f"{f', on {terms.sample}' if terms.sample else ''}."
+    )
+    if terms.penalised:
+        text += " It leaves out the penalty, but every saving counts that."
+    if not moves or loss is None:
+        return text
+    rows = [("move", "saves", "share", "95% interval")]
+    for move in moves:
+        interval = " to ".join(_share(end, loss) for end in move["interval"] or ()) or "exact"
+        who = terms.who(move["layer"], move["unit"])
+        rows.append((who, number(move["saving"]), _share(move["saving"], loss), interval))
+    text += " These are the best moves found, each tried alone in the real network."
+    if any(move["interval"] for move in moves):
+        text += " An interval is from training examples that the search did not see."
+    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
+    lines = ("  ".join(["", *map(str.ljust, row, widths)]).rstrip() for row in rows)
+    return "\n".join([text, *lines])
 
 
-def _regrets(found: dict[str, Any], terms: Terms) -> list[str]:
-    epsilon = found["equilibrium"]
-    name, unit, _ = _furthest(found["external_regret"], "values")[0]
-    linearised = (
-        f"With the best fixed weights in its set, no player would have lowered the tangent of "
-        f"{terms.loss('the loss')} by more than ε = {at_most(epsilon['coarse'])} a round, over "
-        f"the rounds in which it was awake, however few. That is the exact PS-Grad regret of "
-        f"{terms.who(name, unit)}, and makes the play a coarse correlated equilibrium to within ε."
-    )
-    if epsilon["linear"] is not None:
-        linearised += f" Against linear maps of its set too, ε = {at_most(epsilon['linear'])}."
-    title = (
-        f"By how much a player's best fixed weights in its set would have lowered "
-        f"{terms.loss('the loss')} in a waking round, with the gates and all others as they were "
-        f"(PS-Pred regret)."
-    )
-    name, unit, layer = _furthest(found["relative_regret"], "values")[0]
-    linearised += (
-        f" Summed over all players, the regrets come to {number(epsilon['sum_of_regrets'])}."
-    )
-    if (multiple := layer["values"][unit]) is not None:
-        linearised += (
-            f" No player's regret is more than {at_most(multiple)} times the no-regret rate, which "
-            f"is what gradient descent with its best fixed step ensures ({terms.who(name, unit)})."
-        )
-    said = [
-        linearised,
-        _bracket_lines(title, found["hindsight_regret"], terms, "certify.hindsight"),
+def _bracket(figures: Figures, key: str, verb: str, terms: Terms) -> str:
+    lower, upper, by = figures[f"{key}_at_least"], figures[key], figures[f"{key}_by"]
+    clauses = []
+    if by and lower is not None:
+        clauses.append(f"{terms.who(**by)} {verb} at least {at_least(lower)}")
+    if upper is not None:
+        clauses.append(f"no unit {verb} more than {at_most(upper)}")
+    return ", and ".join(clauses) or f"it is unknown what one unit {verb}"
+
+
+def _with_gates_fixed(certificate: Figures, terms: Terms) -> str:
+    figures, epsilon = certificate["headline"], certificate["measures"]["equilibrium"]["coarse"]
+    lines = [
+        f"The next figures hold fixed the gates, which decide what is awake for each example, and "
+        f"keep a unit {_allowed(certificate['sets'])}.",
+        f"Now{', on that sample' if terms.sample else ''}, "
+        f"{_bracket(figures, 'could_save_now', 'could save', terms)}.",
+        f"Over the run, the mean loss a round was {number(figures['online_loss'])}. With fixed "
+        f"weights, {_bracket(figures, 'could_have_saved', 'could have saved', terms)}.",
+        f"Going by its gradients, no unit's regret is above ε = {at_most(epsilon)} for each round "
+        f"in which it woke, so the play is a coarse correlated equilibrium to within ε.",
     ]
-    for name, monitored in found.get("monitor_regret", {}).get("layers", {}).items():
-        regrets = [regret for gate in monitored for regret in gate["regret"]]
-        said.append(
-            f"Against the hard-wired rule, constant arms and any policies given, the largest "
-            f"regret in the loss plus prices, among {len(regrets)} of the monitors of {name}, is "
-            f"{number(None if None in regrets else max(regrets))} an example."
-        )
-    return said
+    if figures["holds"] == LOWER_ONLY:
+        lines.append(f"There are no upper bounds on savings, since {figures['reason']}.")
+    if figures["holds"] == IF_CONVEX:
+        lines.append("The error is your own, so upper bounds hold only if it is convex.")
+    return "\n".join(lines)
 
 
-def _gaps(found: dict[str, Any], terms: Terms, holds: str) -> list[str]:
-    name, unit, layer = _furthest(found["kkt_gap"], "values")[0]
-    loss, gap = terms.loss("the training loss"), layer["values"][unit]
-    bounded = loss if holds == PROVED else f"the tangent of {loss}"
-    bound = (
-        f"With the gates held fixed, and moving within its set, no player alone can lower "
-        f"{bounded} by more than {at_most(gap)}. That is the "
-        f"exact KKT gap of {terms.who(name, unit)}."
-        if gap is not None
-        else f"How far one player could lower {loss} is unknown: {terms.who(name, unit)} is "
-        f"outside its set, or its gradient is not finite."
-    )
-    title = (
-        f"By how much a player's best weights in its set would lower {loss}, with the gates and "
-        f"all others held fixed (its Nash gap)."
-    )
-    return [bound, _bracket_lines(title, found["nash_gap"], terms, "certify.nash")]
+def _deaths(gates: Figures, terms: Terms) -> str:
+    asleep = sum(len(layer["asleep_units"]) for layer in gates.values())
+    shares = [share for layer in gates.values() for share in layer["values"]]
+    known = len(shares) - shares.count(None)
+    units = f"{known:,} units" + (" whose gates are known" if known < len(shares) else "")
+    if not asleep:
+        return f"None of the {units} is dead."
+    if terms.sample:
+        return f"Nothing in the sample wakes {asleep:,} of the {units}, though other examples may."
+    return f"No training example wakes {asleep:,} of the {units}, which makes them dead."
 
 
-def sentences(certificate: dict[str, Any], terms: Terms) -> list[str]:
+def screen(certificate: Figures, terms: Terms) -> list[str]:
+    """The verdict, and then the paragraphs of figures."""
     return [
-        _where_it_stands(certificate, terms),
-        _what_is_compared(certificate["sets"], terms),
-        *_regrets(certificate["measures"], terms),
-        *_gaps(certificate["measures"], terms, certificate["headline"]["holds"]),
+        _verdict(certificate, terms),
+        _moves(certificate, terms),
+        _with_gates_fixed(certificate, terms),
+        _deaths(certificate["measures"]["gates"], terms),
     ]

@@ -5,7 +5,6 @@ from typing import Annotated, Any, Literal, Self
 
 from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, ValidationError, model_validator
 
-from deepgames.game.accumulation import NOT_IN_PARTS
 from deepgames.units.layout import Role
 
 
@@ -333,13 +332,6 @@ class Config(Keys):
             raise ValueError("`layers` goes with `model`; in a `network`, each layer has its keys")
         if taken := {"loss", "error"} & set(self.metrics or ()):
             raise ValueError(f"metrics: the name {min(taken)} is taken")
-        return self
-
-    @model_validator(mode="after")
-    def _can_be_certified(self) -> Self:
-        asked = [key for key in ("hindsight", "policies") if getattr(self.certify, key)]
-        if asked and self.train.accumulate > 1:
-            raise ValueError(f"certify.{asked[0]} needs train.accumulate=1: {NOT_IN_PARTS}")
         return self
 
     @property
