@@ -28,8 +28,9 @@ from deepgames.units.trees import Batch, OptState, Params
 
 FEWEST_EXAMPLES = 12  # to search on some, choose on others, and score on the rest
 BATCH = 128  # examples in a step, unless training takes more at once, or their outputs are many
-FIRST_STEPS, STEPS, FINALISTS = 6, 60, 3
-RATE = 0.1  # Adam's first step, as a share of the size of the layer's weights
+FIRST_STEPS, MORE_STEPS, STEPS = 6, 24, 160  # for every layer, the contenders, and the finalists
+CONTENDERS, FINALISTS = 6, 3
+RATES = (0.1, 0.8)  # Adam's first step, as a share of the size of the layer's weights
 ADAM = optax.scale_by_adam(b1=0.8, b2=0.95, eps=1e-12)
 
 
@@ -144,11 +145,16 @@ class Trials:
         if len(self.experiment.source.splits["train"]) < FEWEST_EXAMPLES or not len(self.choosing):
             return []
 
-        def promise(name: str) -> float:
-            return self._best_part(name, self._search(name, FIRST_STEPS, RATE), self.choosing)[0]
+        def tried(name: str, steps: int, rate: float) -> tuple[float, Params]:
+            return self._best_part(name, self._search(name, steps, rate), self.choosing)
 
+        first = {name: tried(name, FIRST_STEPS, RATES[0])[0] for name in names}
+        second = [
+            (*max((tried(name, MORE_STEPS, rate)[0], rate) for rate in RATES), name)
+            for name in sorted(first, key=first.__getitem__, reverse=True)[:CONTENDERS]
+        ]
         moves = []
-        for name in sorted(names, key=promise, reverse=True)[:FINALISTS]:
-            _, moved = self._best_part(name, self._search(name, STEPS, RATE), self.choosing)
+        for _, rate, name in sorted(second, reverse=True)[:FINALISTS]:
+            moved = tried(name, STEPS, rate)[1]
             moves.append(self._scored(name, None, moved, self.scoring))
         return [move for move in moves if np.isfinite(move.saving)]
