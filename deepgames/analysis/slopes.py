@@ -130,9 +130,10 @@ def has_slopes(forward: Forward, params: Params, layers: Roster, layer: str) -> 
         fan_in = np.prod(np.shape(like)[:-1])
         return np.asarray(rng.normal(size=np.shape(like)) / np.sqrt(fan_in), like.dtype)
 
-    def agrees(params: Params, direction: Matrix) -> Array | bool:
+    @quick_jit
+    def miss(params: Params, direction: Matrix) -> Array | float:
         if (slopes := slopes_of(forward, params, layers, layer, units)) is None:
-            return False
+            return np.inf
         weights = layers.split(params)
 
         def outputs(w: Matrix) -> Array:
@@ -140,11 +141,13 @@ def has_slopes(forward: Forward, params: Params, layers: Roster, layer: str) -> 
 
         truth = jax.jvp(outputs, (weights[layer],), (direction,))[1]
         claim = slopes.change(weights[layer] + direction).sum(axis=-1)
-        return jnp.max(jnp.abs(truth - claim)) < 1e-4 * jnp.max(jnp.abs(truth))
+        return jnp.max(jnp.abs(truth - claim)) / jnp.max(jnp.abs(truth))
 
+    like = params, matrix_of(layers[layer], params)
     with jax.default_matmul_precision("highest"):
-        direction = random(matrix_of(layers[layer], params))
-        return bool(quick_jit(agrees)(jax.tree.map(random, params), direction))
+        misses = (float(miss(*jax.tree.map(random, like))) for _ in range(8))
+        # A draw that wakes no unit gives 0/0, and shows nothing.
+        return next((found < 1e-4 for found in misses if not np.isnan(found)), False)
 
 
 def _cost(

@@ -11,6 +11,7 @@ import numpy as np
 from deepgames._xla.batching import one_lapack_thread
 from deepgames.analysis.responses import Responses
 from deepgames.game.state import GameState
+from deepgames.game.teams import Teams
 from deepgames.lab.build.experiment import Experiment
 from deepgames.lab.build.model import precision_that_runs
 from deepgames.lab.certificate import measures
@@ -147,6 +148,12 @@ def certify(
     catalogue = Catalogue(plugins, summary := read_summary(folder), objects, accept_changes)
     require_writable(folder)
     experiment = reopen(folder, overrides or {}, catalogue, ["certify", "data.path"])
+    if isinstance(experiment.game, Teams):
+        raise BadInput(
+            f"{folder} is a game between teams, each with a loss of its own. A certificate is "
+            f"about one loss that all units share, and needs the model's outputs apart from its "
+            f"error. Every unit's regret is in units.csv and in the report."
+        )
     stored = read_checkpoint(folder)
     if stored is None or not stored.progress["rounds"]:
         raise BadInput(f"{folder} has no checkpoint after any round, so nothing can be certified.")

@@ -28,9 +28,9 @@ from deepgames.units.trees import Batch, OptState, Params
 
 FEWEST_EXAMPLES = 12  # to search on some, choose on others, and score on the rest
 BATCH = 128  # examples in a step, unless training takes more at once, or their outputs are many
-FIRST_STEPS, MORE_STEPS, STEPS = 6, 24, 160  # for every layer, the contenders, and the finalists
+FIRST_STEPS, MORE_STEPS, STEPS = 6, 24, 128  # for every layer, the contenders, and the finalists
 CONTENDERS, FINALISTS = 6, 3
-RATES = (0.1, 0.8)  # Adam's first step, as a share of the size of the layer's weights
+RATES = (0.1, 0.4)  # Adam's first step, as a share of the size of the layer's weights
 ADAM = optax.scale_by_adam(b1=0.8, b2=0.95, eps=1e-12)
 
 
