@@ -84,7 +84,7 @@ class Case(NamedTuple):
     params: Params
     context: Inputs  # whatever else the forward pass needs
     y: Targets
-    shares: np.ndarray  # each example's weight in the loss
+    shares: Array | np.ndarray  # each example's weight in the loss
 
 
 class Products:

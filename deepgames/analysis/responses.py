@@ -112,7 +112,7 @@ class Responses:
         room = Room(w, reach, paid, np.ones(len(units), bool))
         if together:
             room = room._replace(paid=room.paid.sum(keepdims=True), woke=room.woke[:1])
-            is_out = is_out.any(keepdims=True)
+            is_out = np.atleast_1d(is_out.any())
         cost: Callable[..., Cost] = functools.partial(self.products.cost, self.cases, name, units)
         if len(units) <= self.units_at_once(name):
             with jax.default_matmul_precision("highest"):

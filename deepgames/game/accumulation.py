@@ -116,7 +116,8 @@ def each_part(
     parts, found = _count_parts(batch, most), []
     dealt = _dealt(jax.tree.map(jnp.asarray, (batch, mask)), parts)
     for number, key in enumerate(jax.random.split(round_keys(state)[0], parts)):
-        found.append((state.replace(key=key), *jax.tree.map(itemgetter(number), dealt)))
+        examples, real = jax.tree.map(itemgetter(number), dealt)
+        found.append((state.replace(key=key), examples, real))
         if state.collections:
             part = observe(*found[-1])
             keep = functools.partial(_either, part.examples > 0)

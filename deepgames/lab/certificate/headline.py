@@ -55,7 +55,8 @@ def headline(
         name: dict(zip(keys, (*past.ends(name), *now.ends(name)), strict=True))
         for name in experiment.players
     }
-    sample, source = None, experiment.source
+    source = experiment.source
+    sample: dict[str, Any] | None = None
     if (used := len(source.evaluated["train"])) < len(source.splits["train"]):
         sample = {"examples": used, "of": len(source.splits["train"]), "interval": None}
         for move in moves:

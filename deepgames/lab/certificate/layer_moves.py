@@ -20,7 +20,7 @@ from deepgames.analysis.products import example_losses
 from deepgames.analysis.responses import Responses
 from deepgames.game.batches import with_penalties
 from deepgames.lab.build.experiment import Experiment
-from deepgames.lab.data.dataset import rows_at
+from deepgames.lab.data.source import rows_at
 from deepgames.lab.store.results import t_half_width
 from deepgames.units.layout import matrix_of, with_units
 from deepgames.units.referee import referee
