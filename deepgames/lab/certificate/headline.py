@@ -1,5 +1,6 @@
 """The figures that a certificate leads with, in the loss's own units, and its verdict."""
 
+import math
 import re
 from typing import Any
 
@@ -21,7 +22,8 @@ def _named(leader: tuple[str, int] | None) -> dict[str, Any] | None:
 
 def verdict(moves: list[Move], bound: float, is_proof: bool, loss: float) -> dict[str, Any]:
     """`bound` is on what one unit can save with the gates held fixed."""
-    moves, useful = sorted(moves, key=lambda move: -move.saving), USEFUL * abs(loss)
+    moves = sorted((m for m in moves if math.isfinite(m.saving)), key=lambda move: -move.saving)
+    useful = USEFUL * abs(loss)
     shown = [move for move in moves if move.at_least > useful]
     word = NOT_SETTLED if shown else SETTLED if is_proof and bound <= useful else NONE_FOUND
     move = next(iter(shown or moves), None)

@@ -26,7 +26,7 @@ from deepgames.units.layout import matrix_of, with_units
 from deepgames.units.referee import referee
 from deepgames.units.trees import Batch, OptState, Params
 
-FEWEST_EXAMPLES = 12  # to search on some, choose on others, and score on the rest
+FEWEST_SCORED = 4  # examples
 BATCH = 128  # examples in a step, unless training takes more at once, or their outputs are many
 FIRST_STEPS, MORE_STEPS, STEPS = 6, 24, 128  # for every layer, the contenders, and the finalists
 CONTENDERS, FINALISTS = 6, 3
@@ -63,7 +63,8 @@ class Trials:
         rows = rows_at(train, rng.choice(len(train), min(wanted, len(train)), replace=False))
         # Units were solved on the measured examples, so the others are the first to be held out.
         rows = rows[np.argsort(np.isin(rows, measured), kind="stable")]
-        scoring, choosing = min(len(measured), len(rows) // 3), min(4 * self.batch, len(rows) // 6)
+        scoring = min(max(len(measured), BATCH), len(rows) // 3)
+        choosing = min(4 * self.batch, len(rows) // 6)
         self.scoring, self.choosing, self.searching = np.split(rows, [scoring, scoring + choosing])
         self._before: dict[bytes, tuple[Batch, np.ndarray]] = {}
         self._start, self._step = quick_jit(ADAM.init), quick_jit(self._step_of, brief=False)
@@ -106,9 +107,9 @@ class Trials:
         moved = with_units(responses.layers[name], responses.params, [unit], weights)
         if not self.is_sample:
             saving = self._best_part(name, moved, measured)[0]
-            return [Move(name, unit, saving, None, len(measured))] if np.isfinite(saving) else []
+            return [Move(name, unit, saving, None, len(measured))]
         unseen = self.scoring[~np.isin(self.scoring, measured)]
-        if len(unseen) < FEWEST_EXAMPLES // 3:
+        if len(unseen) < FEWEST_SCORED:
             return []
         return [self._scored(name, unit, self._best_part(name, moved, self.choosing)[1], unseen)]
 
@@ -142,7 +143,7 @@ class Trials:
 
     def layer_moves(self, names: Iterable[str]) -> list[Move]:
         """Those of the most promising layers."""
-        if len(self.experiment.source.splits["train"]) < FEWEST_EXAMPLES or not len(self.choosing):
+        if len(self.scoring) < FEWEST_SCORED:
             return []
 
         def tried(name: str, steps: int, rate: float) -> tuple[float, Params]:
@@ -157,4 +158,4 @@ class Trials:
         for _, rate, name in sorted(second, reverse=True)[:FINALISTS]:
             moved = tried(name, STEPS, rate)[1]
             moves.append(self._scored(name, None, moved, self.scoring))
-        return [move for move in moves if np.isfinite(move.saving)]
+        return moves
