@@ -50,7 +50,10 @@ def progress_bar() -> Iterator[OnProgress]:
     ) as bar:
         task = bar.add_task("preparing", total=None)
         yield lambda done, total, loss: bar.update(
-            task, completed=done, total=total, description=f"online loss {loss:.4f}"
+            task,
+            completed=done,
+            total=total,
+            description="playing" if pd.isna(loss) else f"online loss {loss:.4f}",
         )
 
 
@@ -90,15 +93,15 @@ def _show_scores(summary: dict[str, Any]) -> None:
     }
     for (prefix, title), split in itertools.product(titles.items(), ("validation", "test")):
         key = prefix + split
-        if summary.get(f"{key}_loss") is None:
-            continue
-        figures = [f"loss {number(summary[f'{key}_loss'])}"]
+        loss = summary.get(f"{key}_loss")
+        figures = [] if loss is None else [f"loss {number(loss)}"]
         if (error := summary.get(f"{key}_error")) is not None:
             figures.append(f"error {percent(error, 2)}")
         for metric in summary.get("metrics", ()):
-            if f"{key}_{metric}" in summary:
+            if summary.get(f"{key}_{metric}") is not None:
                 figures.append(f"{metric} {number(summary[f'{key}_{metric}'])}")
-        say(f"{(title + split).capitalize()} {', '.join(figures)}.")
+        if figures:
+            say(f"{(title + split).capitalize()} {', '.join(figures)}.")
 
 
 def show_run(run: Run) -> None:
@@ -106,10 +109,11 @@ def show_run(run: Run) -> None:
     for note in summary["data_notes"]:
         say(note)
     _show_layers(run)
+    online = "" if (loss := summary["online_loss"]) is None else f" Online loss {number(loss)}."
     say(
         f"Player: {summary['player']}. {summary['rounds']:,} rounds in "
-        f"{summary['train_seconds']:.1f} s, plus {summary['compile_seconds']:.1f} s compiling. "
-        f"Online loss {number(summary['online_loss'])}."
+        f"{summary['train_seconds']:.1f} s, plus {summary['compile_seconds']:.1f} s compiling."
+        f"{online}"
     )
     if summary.get("stopped_because"):
         say(f"It stopped early. {summary['stopped_because']}")

@@ -29,7 +29,7 @@ from deepgames.units.sets import ActionSet
 from deepgames.units.sums import Sum, wide
 from deepgames.units.trees import Batch, Params, Variables
 
-AVERAGE = "average"  # the collection that sums past play
+AVERAGE = "/average"  # the link that sums past play. No team's name has a slash
 
 
 def for_team(choice: Any, team: str, teams: Collection[str], what: str) -> Any:
@@ -58,7 +58,7 @@ def _merged(parts: Collection[Mapping[str, Any]]) -> dict[str, Any]:
     return {name: value for part in parts for name, value in part.items()}
 
 
-def _loss_of(team: str, losses: Losses, others: Params, own: Params, *given: PyTree) -> PyTree:
+def loss_of(team: str, losses: Losses, others: Params, own: Params, *given: PyTree) -> PyTree:
     found = losses(others | {team: own[team]}, *given)
     if not isinstance(found, Mapping):
         raise ValueError(
@@ -76,6 +76,10 @@ def _loss_of(team: str, losses: Losses, others: Params, own: Params, *given: PyT
             f"Weights that are to stay fixed belong inside the losses, and not in params."
         )
     return found[team]
+
+
+def zero_sums(like: PyTree) -> PyTree[Sum]:
+    return jax.tree.map(lambda leaf: Sum.zeros(leaf.shape, wide(leaf.dtype)), like)
 
 
 def _by_team(each: Mapping[str, dict[str, Any]]) -> dict[str, Any]:
@@ -123,7 +127,7 @@ class Teams(Game):
         if (chosen := own(self.player, "player")) is None:
             raise ValueError(f"No player for team {team!r}. Name it, or give '*' for the rest.")
         return Game.from_loss(
-            functools.partial(_loss_of, team, self.losses, params),
+            functools.partial(loss_of, team, self.losses, params),
             read_player if needs_reading(chosen) else chosen,
             **{
                 key: own(getattr(self, key), key)
@@ -133,13 +137,14 @@ class Teams(Game):
             track=self.track,
         )
 
-    def _key(self, key: Array, team: str) -> Array:
-        """Teams that keep the same pace meet the same draws, so a zero-sum game stays one."""
-        return jax.random.fold_in(key, self.steps.get(team, 1))
-
     def _side(self, state: GameState, team: str) -> tuple[Game, GameState]:
-        given = {"params": _only(team, state.params), "key": self._key(state.key, team)}
-        return self._game_of(team, state.params), state.links[team].replace(**given)
+        side = state.links[team].replace(params=_only(team, state.params))
+        return self._game_of(team, state.params), side
+
+    def _ready(self, state: GameState, team: str) -> tuple[Game, GameState]:
+        """With a key. Teams of one pace meet the same draws, so a zero-sum game stays one."""
+        game, side = self._side(state, team)
+        return game, side.replace(key=jax.random.fold_in(state.key, self.steps.get(team, 1)))
 
     def sides(self, state: GameState) -> list[tuple[Game, GameState]]:
         return [self._side(state, team) for team in state.params]
@@ -172,14 +177,11 @@ class Teams(Game):
         }
         parts = [side.division for side in sides.values()]
         params = {team: sides[team].params[team] for team in params}
-        sums = {}
-        if self.averaged:
-            shapes = jax.eval_shape(self.averaged, params)
-            sums[AVERAGE] = jax.tree.map(lambda v: Sum.zeros(v.shape, wide(v.dtype)), shapes)
+        sums = {AVERAGE: zero_sums(jax.eval_shape(self.averaged, params))} if self.averaged else {}
         return next(iter(sides.values())).replace(
             params=params,
-            collections=sums,
-            links={team: side.replace(params=None, key=None) for team, side in sides.items()},
+            links={team: side.replace(params=None, key=None) for team, side in sides.items()}
+            | sums,
             # Arrays of their own, since one that is in a state twice cannot be donated.
             rounds=jnp.zeros((), jnp.int32),
             examples=Sum.zeros((), jnp.float32),
@@ -199,9 +201,9 @@ class Teams(Game):
         *,
         moves: dict[str, tuple[Moves, ...]] | None = None,
     ) -> Observation:
+        ready = {team: self._ready(state, team) for team in state.params}
         each = {
-            team: game.observe(side, batch, mask, moves=moves)
-            for team, (game, side) in zip(state.params, self.sides(state), strict=True)
+            t: game.observe(side, batch, mask, moves=moves) for t, (game, side) in ready.items()
         }
         seen = Seen(*map(_merged, zip(*(one.seen for one in each.values()), strict=True)))
         metrics = _by_team({team: one.metrics for team, one in each.items()})
@@ -229,7 +231,7 @@ class Teams(Game):
         for movers in turns(self.order, state.params):
             met = now
             for team in movers:
-                game, side = self._side(met, team)
+                game, side = self._ready(met, team)
                 if observed is not None and met is state:
                     first = _share_of(observed, team, side.division.order)
                 else:
@@ -242,9 +244,9 @@ class Teams(Game):
                     links=now.links | {team: side.replace(params=None, key=None)},
                 )
         if self.averaged:
-            play, sums = self.averaged(state.params), state.collections[AVERAGE]
+            play, sums = self.averaged(state.params), state.links[AVERAGE]
             sums = jax.tree.map(lambda value, total: total.add(value), play, sums)
-            now = now.replace(collections={AVERAGE: sums})
+            now = now.replace(links=now.links | {AVERAGE: sums})
         return counted(now, jnp.float32(1), {}), _by_team(metrics)
 
     def average(self, state: GameState) -> PyTree:
@@ -256,7 +258,7 @@ class Teams(Game):
         return jax.tree.map(
             lambda now, total: jnp.where(state.rounds > 0, total.value / state.rounds, now),
             self.averaged(state.params),
-            state.collections[AVERAGE],
+            state.links[AVERAGE],
         )
 
 

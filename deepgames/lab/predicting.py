@@ -14,6 +14,7 @@ import scipy.sparse
 
 from deepgames.analysis.linearised import flat_outputs
 from deepgames.game.batches import carried_collections, weights_by_collection
+from deepgames.game.teams import AVERAGE, zero_sums
 from deepgames.lab.build.setup import blank_inputs, build_setup
 from deepgames.lab.build.task import CLASS, TOKENS
 from deepgames.lab.config.bad_input import BadInput
@@ -30,6 +31,7 @@ from deepgames.lab.store.folder import (
     write_whole,
 )
 from deepgames.lab.store.reopening import read_preprocessing, require_unedited
+from deepgames.units.sums import Sum
 from deepgames.units.trees import Inputs, Outputs, batch_size
 
 CHUNK = 1000
@@ -61,6 +63,15 @@ class Trained:
         carried = carried_collections(others, weights_by_collection(config.sown_losses or ()))
         like = {"params": params, "collections": carried}
         state = stored.state(like, to_predict=True)
+        self.average = None  # of the teams' policy, if the run kept one
+        if setup.teams and config.train.average:
+            sums = jax.eval_shape(lambda w: zero_sums(setup.teams.functions.policy(w)), params)
+            sums = stored.state({"links": {AVERAGE: sums}}, to_predict=True)["links"][AVERAGE]
+            self.average = jax.tree.map(
+                lambda total: total.value / stored.rounds,
+                sums,
+                is_leaf=lambda v: isinstance(v, Sum),
+            )
         self.variables = {"params": state["params"], **state["collections"]}
         self._evaluate = setup.evaluate
         self._apply = jax.jit(setup.evaluate)
@@ -75,6 +86,11 @@ class Trained:
         A run on text takes a prompt, or a file of one, and the keys `length`, `temperature` and
         `seed`. It gives one row, with the `prompt` and its `continuation`.
         """
+        if self.config.teams:
+            raise BadInput(
+                "A run of teams has no one network to predict with. Call your own on "
+                "lab.load(folder).variables['params'], or export the weights."
+            )
         known, apply = self._preprocessing, functools.partial(self._apply, self.variables)
         if known["reading"].get("format") == "text":
             return continued(apply, rows, known, self.config.data, reading)

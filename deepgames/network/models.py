@@ -239,7 +239,7 @@ class BareLoss:
     def __init__(self, loss: Callable[[Params, Inputs, Array], Outputs]) -> None:
         self.loss = loss
 
-    def start(self, key: Array, x: Inputs) -> tuple[None, Variables]:
+    def start(self, key: Array, x: Inputs) -> tuple[Params | None, Variables]:
         return None, {}
 
     def train(

@@ -1,6 +1,8 @@
 """From a config to its players, and to a game."""
 
-from collections.abc import Mapping
+import collections
+from collections.abc import Collection, Mapping
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -8,6 +10,8 @@ import optax
 from jaxtyping import PyTree
 
 from deepgames.game.game import Game
+from deepgames.game.state import GameState
+from deepgames.game.teams import for_team
 from deepgames.lab.build.setup import Setup
 from deepgames.lab.config.bad_input import BadInput, blame
 from deepgames.lab.config.catalogue import Catalogue
@@ -23,7 +27,7 @@ from deepgames.lab.config.schema import (
 from deepgames.players import combinators
 from deepgames.reading.reading import Found
 from deepgames.units.assignment import Players
-from deepgames.units.checks import known_convex
+from deepgames.units.checks import known_convex, unknown
 from deepgames.units.fitness import require_fit
 from deepgames.units.layout import EVERY_OTHER_LAYER, NORMALISATION, Layout, by_layer, leaf_paths
 from deepgames.units.player import Player, Rule, describe_early, require_transformation
@@ -135,7 +139,8 @@ def _partitioned(reading: Found, parts: Mapping[str, str], rules: Mapping[str, R
     return whole(optax.partition(on_trees, labelled))
 
 
-def build_game(config: Config, setup: Setup, catalogue: Catalogue, rounds: int) -> Game:
+def _rules(config: Config, player_key: str, catalogue: Catalogue, rounds: int) -> dict[str, Any]:
+    """A game's arguments that go by layer. `player_key` is where `config.player` was written."""
     layers, shared_set = rules_by_layer(config), _set(config.within, "within", catalogue, rounds)
     sets = {
         name: _set(layer.within, f"{key}.within", catalogue, rounds) or shared_set
@@ -147,7 +152,7 @@ def build_game(config: Config, setup: Setup, catalogue: Catalogue, rounds: int) 
     is_by_layer = config.train.in_turn or any(la.player or la.within for _, la in layers.values())
 
     chosen = {
-        name: (la.player, f"{key}.player") if la.player else (config.player, "player")
+        name: (la.player, f"{key}.player") if la.player else (config.player, player_key)
         for name, (key, la) in layers.items()
     }
     readers = {
@@ -166,8 +171,8 @@ def build_game(config: Config, setup: Setup, catalogue: Catalogue, rounds: int) 
             return build_player(choice, key, within, layout, catalogue, rounds, average, reading)
 
         if not is_by_layer:
-            all_layers = reading if reading and config.model else layout
-            return player(config.player, "player", shared_set, all_layers)
+            all_layers = reading if reading and not config.network else layout
+            return player(config.player, player_key, shared_set, all_layers)
         rules = {
             name: player(choice, key, sets[name], {"*": ()} if name in layout else {})
             for name, (choice, key) in chosen.items()
@@ -179,17 +184,66 @@ def build_game(config: Config, setup: Setup, catalogue: Catalogue, rounds: int) 
         return _partitioned(reading, parts, {parts[name]: rule for name, rule in rules.items()})
 
     penalties = {name: _penalty(la.penalty or config.penalty) for name, (_, la) in layers.items()}
-    first = None if config.model or readers else players(None)
-    with blame("player"):
-        return Game(
-            setup.adapter,
-            setup.error,
-            players if first is None else first,
-            sets,
-            layout=layout,
-            roles={name: layer.role for name, layer in (config.layers or {}).items() if layer.role},
-            penalty=penalties if any(penalties.values()) else None,
-            sown_losses=config.sown_losses,
-            in_turn=config.train.in_turn,
-            accumulate=config.train.accumulate,
+    return {
+        "player": players(None) if config.network and not readers else players,
+        "within": sets,
+        "layout": layout,
+        "roles": {name: layer.role for name, layer in (config.layers or {}).items() if layer.role},
+        "penalty": penalties if any(penalties.values()) else None,
+    }
+
+
+def _team_configs(config: Config, teams: Collection[str]) -> dict[str, tuple[Config, str]]:
+    """For each team, the config as if it were the only model, and the key of its player."""
+    found, layers = {}, config.layers or {}
+    for team in teams:
+        with blame("layers"):
+            keys = for_team({key: key for key in layers}, team, teams, "a key")
+        keys = keys if isinstance(keys, dict) else {EVERY_OTHER_LAYER: keys}
+        for_all = layers.get(key := keys.pop(EVERY_OTHER_LAYER, None), LayerRules())
+        update = {name: value for name, value in for_all if value and name != "role"} | {
+            "layers": {name: layers[name] for name in keys}
+            | {EVERY_OTHER_LAYER: LayerRules(role=for_all.role)},
+            # The game of all the teams does these, and no one team's.
+            "train": config.train.model_copy(update={"in_turn": False, "average": False}),
+        }
+        player_key = f"layers.{key}.player" if for_all.player else "player"
+        found[team] = config.model_copy(update=update), player_key
+    return found
+
+
+def player_labels(config: Config, game: Game, state: GameState) -> dict[str, str]:
+    """Each layer's player in words, from input to output."""
+    configs = (
+        [c for c, _ in _team_configs(config, state.params).values()] if config.teams else [config]
+    )
+    labels = {}
+    for one, (_, side) in zip(configs, game.sides(state), strict=True):
+        rules = {name: layer for name, (_, layer) in rules_by_layer(one).items()}
+        rules = rules if one.network else by_layer(rules, game.roster(side), "layers")
+        labels |= {name: player_label(layer.player or one.player) for name, layer in rules.items()}
+    return labels if config.network else {name: labels[name] for name in state.division.order}
+
+
+def build_game(config: Config, setup: Setup, catalogue: Catalogue, rounds: int) -> Game:
+    train = config.train
+    shared: dict[str, Any] = {"in_turn": train.in_turn, "accumulate": train.accumulate}
+    if setup.teams is None:
+        rules = _rules(config, "player", catalogue, rounds)
+        with blame("player"):
+            return Game(
+                setup.adapter, setup.error, **rules, **shared, sown_losses=config.sown_losses
+            )
+    with blame("teams", Exception):
+        teams, steps = (
+            list(jax.eval_shape(setup.teams.start, jax.random.key(0))[0]),
+            train.steps or {},
         )
+    if strangers := [team for team in steps if team not in teams]:
+        raise BadInput(f"train.steps: {unknown('team', strangers[0], teams)}")
+    by_team = collections.defaultdict[str, dict[str, Any]](dict)
+    for team, (its_config, key) in _team_configs(config, teams).items():
+        for name, rule in _rules(its_config, key, catalogue, rounds * steps.get(team, 1)).items():
+            by_team[name][team] = rule
+    average = train.average and setup.teams.functions.policy
+    return Game.from_losses(setup.teams.losses, **by_team, **shared, steps=steps, average=average)

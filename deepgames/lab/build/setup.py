@@ -15,7 +15,8 @@ from deepgames.game.batches import weights_by_collection
 from deepgames.lab.build.limits import require_room
 from deepgames.lab.build.model import RANDOM, AtPrecision, build_model, matmul_precision, mode_flags
 from deepgames.lab.build.network import build_network
-from deepgames.lab.build.task import Task
+from deepgames.lab.build.task import OTHER, Task
+from deepgames.lab.build.teams import TeamModel, build_teams
 from deepgames.lab.config.bad_input import blame
 from deepgames.lab.config.catalogue import Catalogue
 from deepgames.lab.config.schema import Call, Config
@@ -35,6 +36,7 @@ class Setup:
     # An NNX or Equinox module comes with its weights, so it is made again for each seed.
     reseeded: Callable[[Array], Model] | None = None
     plain_dense: frozenset[str] = frozenset()  # known to be one product, even in training
+    teams: TeamModel | None = None  # which then is the model, and has its own losses and metrics
 
     @property
     def has_one_start(self) -> bool:
@@ -67,9 +69,15 @@ def build_setup(
 
     Given an `example` of the inputs, it first refuses a model that would be too large to train.
     """
-    task = Task.of(preprocessing, config.error, catalogue)
     shape, precision = preprocessing["shape"], matmul_precision(config.train)
     dtype = jnp.bfloat16 if config.train.precision == "bfloat16" else None
+    if config.teams:
+        outputs = len(preprocessing["classes"] or ()) or preprocessing["outputs"]
+        facts = {"outputs": outputs, "input_shape": shape and tuple(shape), "dtype": dtype}
+        teams = build_teams(config.teams, facts, config.data, precision, catalogue, rounds)
+        task = Task("teams", outputs, OTHER, lambda loss, _: loss)
+        return Setup(teams, teams, task, task.error, {}, {}, {}, lambda _: teams, teams=teams)
+    task = Task.of(preprocessing, config.error, catalogue)
 
     def made(key: Array, choice: Call | None = config.model) -> Any:
         if choice is not None:

@@ -17,6 +17,8 @@ import optax
 import optax.contrib
 
 from deepgames import monitors, players
+from deepgames.game.kuhn_poker import kuhn_poker
+from deepgames.game.ring_gan import ring_gan
 from deepgames.lab.config.bad_input import BadInput, blame
 from deepgames.lab.config.built_ins import gpt, resnet, transformer, warmup_decay
 from deepgames.lab.config.plugins import GIVEN, Functions, as_functions, load_plugin
@@ -60,6 +62,7 @@ BUILT_INS: dict[str, Functions] = {
     "gate": _exported(gates),
     "monitor": {name: getattr(monitors, name) for name in monitors.RULES},
     "model": {"transformer": transformer, "gpt": gpt, "resnet": resnet},
+    "teams": {"kuhn_poker": kuhn_poker, "ring_gan": ring_gan},
     "error": {n: f for n, f in _exported(errors).items() if not n.startswith("sequence")},
     "map": {},
     "source": {},

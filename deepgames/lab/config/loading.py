@@ -86,7 +86,7 @@ def set_key(tree: Any, key: str, value: Any) -> Any:
             return tree
         if isinstance(tree, dict) and tree.get(place) is None:
             tree[place] = {}
-        elif part in ("player", "within", "model") and isinstance(tree[place], str):
+        elif part in ("player", "within", "model", "teams") and isinstance(tree[place], str):
             tree[place] = {"name": tree[place]}
         tree = tree[place]
 
@@ -94,6 +94,9 @@ def set_key(tree: Any, key: str, value: Any) -> Any:
 def _override(tree: dict[str, Any], overrides: Mapping[str, Any], catalogue: Catalogue) -> None:
     if "train.epochs" in overrides and "train.rounds" not in overrides:
         overrides = {**overrides, "train.rounds": None}  # which would else win unnoticed
+    for one, other in [("train.minimise", "train.maximise"), ("train.maximise", "train.minimise")]:
+        if overrides.get(one):
+            overrides = {other: None, **overrides}
     if any(key.split(".")[0] == "model" and value for key, value in overrides.items()):
         overrides = {"network": None, **overrides}
     # Names go first: a new player or set drops those of the old one's arguments that it lacks.
@@ -102,7 +105,7 @@ def _override(tree: dict[str, Any], overrides: Mapping[str, Any], catalogue: Cat
         *_, owner, last = "", *key.split(".")
         if (
             last == "name"
-            and owner in ("player", "within", "model")
+            and owner in ("player", "within", "model", "teams")
             and isinstance(section["name"], str)
         ):
             with blame(key):

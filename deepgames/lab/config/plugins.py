@@ -13,7 +13,7 @@ from deepgames.units.checks import unknown
 
 Functions = dict[str, Callable[..., Any]]
 GIVEN = "given"  # in a config, `given.model` stands for the object that was passed as `model=`
-OBJECTS = ("model", "error", "metrics", "player", "source")
+OBJECTS = ("model", "error", "metrics", "player", "source", "teams")
 
 
 def load_plugin(path: Path) -> tuple[Functions, str]:
@@ -60,6 +60,7 @@ def naming(objects: Mapping[str, Any]) -> dict[str, Any]:
     """The overrides that make a config use the objects."""
     named: dict[str, dict[str, Any]] = {
         "model": {"model": {"name": f"{GIVEN}.model"}, "network": None},
+        "teams": {"teams": {"name": f"{GIVEN}.teams"}, "network": None, "model": None},
         "error": {"error": f"{GIVEN}.error"},
         "metrics": {"metrics": {n: f"{GIVEN}.metrics.{n}" for n in objects.get("metrics", ())}},
         "player": {"player": {"name": f"{GIVEN}.player"}},

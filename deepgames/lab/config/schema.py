@@ -8,6 +8,8 @@ from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, ValidationEr
 from deepgames.game.accumulation import NOT_IN_PARTS
 from deepgames.units.layout import Role
 
+NO_DATA = "none"  # as `data.name`, which is the default for teams
+
 
 def listed(value: object) -> object:
     return [value] if isinstance(value, str | int | float) else value
@@ -273,6 +275,9 @@ class TrainConfig(Keys):
     start_from: Annotated[str, Field(min_length=1), BeforeValidator(_path_as_text)] | None = None
     start_afresh: Annotated[list[str], BeforeValidator(listed)] | None = None
     in_turn: bool = False
+    steps: dict[str, Count] | None = None
+    minimise: str | None = None
+    maximise: str | None = None
     average: bool = False
     checkpoint_seconds: Annotated[float, Field(ge=0)] = 60.0
     shard: Literal["batch", "units", "all", "members"] | None = None
@@ -280,8 +285,15 @@ class TrainConfig(Keys):
     quick_compile: bool = False
     tensorboard: bool = False
 
+    @property
+    def judged_by(self) -> tuple[str, int]:
+        """The validation figure by which a choice is made, and the sign that makes lower better."""
+        return (self.maximise, -1) if self.maximise else (self.minimise or "loss", 1)
+
     @model_validator(mode="after")
     def _keys_agree(self) -> Self:
+        if self.minimise and self.maximise:
+            raise ValueError("train.minimise and train.maximise are both set; set one to null")
         if self.batch_size % self.accumulate:
             raise ValueError(
                 f"train.accumulate is {self.accumulate}, which does not divide train.batch_size, "
@@ -317,6 +329,7 @@ class Config(Keys):
     data: DataConfig = DataConfig(name="digits")
     network: Annotated[list[LayerConfig], Field(min_length=1)] | None = None
     model: Call | None = None
+    teams: Call | None = None
     train_kwargs: dict[str, Any] | None = None
     eval_kwargs: dict[str, Any] | None = None
     sown_losses: list[str] | dict[str, float] | None = None
@@ -330,10 +343,30 @@ class Config(Keys):
     certify: CertifyConfig = CertifyConfig()
     race: RaceConfig | None = None
 
+    @model_validator(mode="before")
+    @classmethod
+    def _teams_need_no_data(cls, tree: Any) -> Any:
+        if not isinstance(tree, dict) or not tree.get("teams"):
+            return tree
+        data = tree.get("data") or {}
+        is_unnamed = isinstance(data, dict) and not data.keys() & {"name", "path"}
+        return tree | {"data": data | {"name": NO_DATA}} if is_unnamed else tree
+
+    @model_validator(mode="after")
+    def _keys_suit_teams(self) -> Self:
+        if self.teams is None and self.train.steps:
+            raise ValueError("train.steps goes with `teams`")
+        for key in ("error", "metrics", "sown_losses", "train_kwargs", "eval_kwargs"):
+            if self.teams and getattr(self, key):
+                raise ValueError(f"{key} does not go with `teams`, whose function gives all that")
+        return self
+
     @model_validator(mode="after")
     def _has_one_model(self) -> Self:
-        if (self.network is None) == (self.model is None):
-            raise ValueError("a config needs `network` or `model`, and not both; set one to null")
+        if sum(part is not None for part in (self.network, self.model, self.teams)) != 1:
+            raise ValueError(
+                "a config needs `network` or `model` or `teams`, and only one; set others to null"
+            )
         if self.layers and self.network:
             raise ValueError("`layers` goes with `model`; in a `network`, each layer has its keys")
         if taken := {"loss", "error"} & set(self.metrics or ()):

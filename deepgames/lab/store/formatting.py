@@ -66,9 +66,14 @@ def sweep_table(settings: pd.DataFrame) -> Table:
         "error" if settings[["validation_error", "test_error"]].notna().any(axis=None) else "loss"
     )
     figures = [name for name in SEED_FIGURES if name == "online_loss" or name.endswith(kind)]
+    if metric := settings.attrs.get("metric"):
+        known = [name for name in figures[:1] if settings[name].notna().any()]
+        figures = [*known, f"validation_{metric}", f"test_{metric}"]
 
     def interval(row: Row, figure: str) -> str:
-        return with_interval(row[figure], row[f"{figure}_ci"], figure.endswith("error"))
+        return with_interval(
+            row[figure], row[f"{figure}_ci"], figure in ("validation_error", "test_error")
+        )
 
     def note(row: Row) -> str:
         if row["best_of_player"]:

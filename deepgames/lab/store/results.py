@@ -70,6 +70,14 @@ def _players(results: pd.DataFrame) -> pd.Series:
     return results["player"].map(name) if "player" in results else pd.Series("", results.index)
 
 
+def chosen_by(results: pd.DataFrame) -> tuple[str, int] | None:
+    """The metric that all runs name in `train.minimise` or `maximise`; and 1 or -1 for which."""
+    for key, sign in [("minimise", 1), ("maximise", -1)]:
+        if key in results and results[key].notna().all() and results[key].nunique() == 1:
+            return results[key].iloc[0], sign
+    return None
+
+
 def summarise(results: pd.DataFrame, figures: Sequence[str] = SEED_FIGURES) -> pd.DataFrame:
     """Average a sweep's figures over seeds, for each setting of the swept keys.
 
@@ -83,14 +91,20 @@ def summarise(results: pd.DataFrame, figures: Sequence[str] = SEED_FIGURES) -> p
         A row a setting. Each figure has its mean over the seeds that finished and, as `NAME_ci`,
         the half-width of that mean's 95% Student's t interval, which is NaN for one seed. `best`
         marks the lowest mean validation error (then validation loss) among settings whose seeds
-        all finished, and `best_of_player` marks the lowest for each player. Test figures play no
-        part in either.
+        all finished, and `best_of_player` marks the lowest for each player. Runs that set
+        `train.minimise` or `train.maximise` go by that validation figure instead. Test figures play
+        no part in either.
 
     >>> runs = pd.DataFrame({"seed": [0, 1, 2], "score": [1.0, 2.0, 3.0]})
     >>> summarise(runs, ["score"]).loc[0, ["score", "score_ci"]].astype(float).round(3).tolist()
     [2.0, 2.484]
     """
     defaults = {"status": "finished", "validation_loss": np.nan, "validation_error": np.nan}
+    metric, sign = chosen_by(results) or (None, 1)
+    deciding = [f"validation_{metric}"] if metric else ["validation_error", "validation_loss"]
+    if metric:
+        figures = [*figures, *(both := [*deciding, f"test_{metric}"])]
+        defaults |= dict.fromkeys(both, np.nan)  # which runs that have not ended lack
     results = results.assign(**{k: v for k, v in defaults.items() if k not in results})
     keys = list(results.columns[: results.columns.get_loc("seed")])
     rows, players = [], []
@@ -110,10 +124,11 @@ def summarise(results: pd.DataFrame, figures: Sequence[str] = SEED_FIGURES) -> p
         rows.append(row)
         players.append(_players(members).iloc[0])
     table = pd.DataFrame(rows)
-    eligible = table[(table["finished"] == table["seeds"]) & table["validation_loss"].notna()]
+    eligible = table[(table["finished"] == table["seeds"]) & table[deciding[-1]].notna()]
     ranked = eligible.round({"validation_error": 12}).sort_values(
-        ["validation_error", "validation_loss"], kind="stable"
+        deciding, ascending=sign > 0, kind="stable"
     )
+    table.attrs = {"metric": metric, "ranked": list(ranked.index)}
     leaders = pd.Series(players)[ranked.index].drop_duplicates().index
     return table.assign(
         best=table.index.isin(ranked.index[:1]), best_of_player=table.index.isin(leaders)

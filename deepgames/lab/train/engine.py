@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 import numpy as np
+import optax
 from jax import Array
 from jax.extend import core
 from jaxtyping import PyTree
@@ -18,6 +19,7 @@ from deepgames.game.standings import standings
 from deepgames.game.state import GameState
 from deepgames.lab.build.experiment import Experiment
 from deepgames.lab.config.flat_keys import Key, number_at, with_numbers
+from deepgames.lab.data.files import SPLITS
 from deepgames.lab.train import feeding
 from deepgames.lab.train.placement import Placement
 from deepgames.players.combinators import average_play
@@ -57,6 +59,8 @@ def _widest(program: core.Jaxpr, examples: int) -> int:
 def evaluation_size(experiment: Experiment, budget: int = EVALUATION_BYTES) -> int:
     """As many examples as training holds at once, or more if their activations are small."""
     source, prime = experiment.source, 251  # so that no other axis is taken for the examples'
+    if experiment.config.teams:
+        return max(map(len, source.evaluated.values()))
     most = min(MOST_EVALUATED, max(map(len, source.evaluated.values())))
     part = max(source.batch_size // experiment.config.train.accumulate, 1)
     if part >= most:
@@ -146,10 +150,12 @@ class Engine:
         out: PyTree = None,
         brief: bool = False,
         donate: bool = False,
+        size: int | None = None,
     ) -> Any:
         """What is `brief` runs once, or seldom, and would take longer to optimise than to run.
 
-        To `donate` is to give up the memory of `per_member[0]` to the results.
+        To `donate` is to give up the memory of `per_member[0]` to the results. A function that
+        takes batches of several sizes has a program for each `size`.
         """
 
         def one(numbers: dict[Key, Array], head: PyTree, rest: PyTree, shared: PyTree) -> PyTree:
@@ -157,7 +163,8 @@ class Engine:
             game = first.build(with_numbers(first.config, numbers))[1] if numbers else first.game
             return function(game, head, *rest, *shared)
 
-        name, arguments = function.__name__, (self._numbers, per_member[0], per_member[1:], shared)
+        name = f"{function.__name__} {size}"
+        arguments = (self._numbers, per_member[0], per_member[1:], shared)
         if name not in self._compiled:
             began = time.perf_counter()
             batched = jax.vmap(one, (0, 0, 0, None)) if self.is_group else one
@@ -179,13 +186,19 @@ class Engine:
         table = np.zeros((*group, self.feed.table_rounds, self.source.batch_size), np.int32)
         out = self._state_sharding, everywhere, everywhere
         rows = np.zeros(self.evaluation_batch, np.int32)
+        if self.experiment.config.teams:
+            scorer = self._program(
+                self._score_teams, [state], scored, rows, np.uint32(0), size=len(rows)
+            )
+        else:
+            scorer = self._program(self._score, [state.variables, state.rounds], scored, rows)
         playing, scoring = (
             program.memory_analysis()
             for program in (
                 self._program(
                     self._chunk, [state, table], arrays, np.int32(0), out=out, donate=True
                 ),
-                self._program(self._score, [state.variables, state.rounds], scored, rows),
+                scorer,
             )
         )
         if playing is None:  # a backend need not say
@@ -238,7 +251,8 @@ class Engine:
                 batch = source.batch(arrays, rows, carry[0].rounds)
                 batch = self.placement.of_batch(batch, is_streamed=source.resident is None)
                 after, metrics = game.step(carry[0], batch, source.mask(rows))
-                return after, metrics["loss"].astype(jnp.float32)
+                # The sum of teams' losses serves only to show whether they are all finite.
+                return after, optax.tree.sum(metrics["loss"]).astype(jnp.float32)
 
             # A loop of one turn or none lets one compilation serve chunks of any length, without
             # the copies of the state that a `cond` would make.
@@ -300,12 +314,24 @@ class Engine:
         figures = {"loss": game.error, **setup.metrics}
         return {name: figure(outputs, y) for name, figure in figures.items()}, shares
 
+    def _score_teams(
+        self, game: Game, state: GameState, arrays: PyTree, rows: Array, draw: Array
+    ) -> PyTree:
+        batch = self.source.batch(arrays, rows, state.rounds - 1)
+        figures, shares = self.experiment.score_teams(game, state, batch, draw)
+        return figures | dict.fromkeys(["loss", "error"], jnp.nan), shares
+
     def evaluate(self, state: GameState, split: str) -> Evaluation:
         """A split's mean loss and metrics at `state.params`, in evaluation mode; NaN if empty."""
         rows = self.source.evaluated[split]
         if not len(rows):
-            unknown = dict.fromkeys(["loss", *self.experiment.setup.metrics], np.nan)
+            unknown = dict.fromkeys(["loss", "error", *self.experiment.metrics], np.nan)
             return self.stack([Evaluation(unknown, {})] * len(self.members))
+        if self.experiment.config.teams:  # whose metrics, such as modes found, are not means
+            (batch,), draw = self.feed.batches(rows[None]), np.uint32(SPLITS.index(split))
+            scored = self._call(self._score_teams, [state], *batch, draw, size=len(rows))
+            means, shares = jax.tree.map(lambda v: np.asarray(v, float)[()], jax.device_get(scored))
+            return Evaluation(means, jax.tree.map(lambda share: 1.0 - np.sign(share), shares))
         # The last batch is filled with repeats, which the means leave out.
         batches = np.resize(rows, (-(-len(rows) // self.evaluation_batch), self.evaluation_batch))
         per_member = [state.variables, state.rounds]

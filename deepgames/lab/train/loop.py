@@ -174,12 +174,12 @@ class _Group:
             rounds = range(self.clock, self.clock + losses.shape[-1])
             self.clock, sizes = rounds.stop, engine.source.round_sizes(rounds.start, rounds.stop)
             for index, recorder in self.playing().items():
-                recorder.progress.count(engine.member(losses, index), sizes)
+                recorder.progress.count(engine.member(losses, index), sizes, recorder.trail_every)
                 if not engine.member(finite, index):
                     self.suspect = self.suspect if broken else rounds
                     broken.add(index)
             if self.on_progress and not broken:
-                loss = np.fmin.reduce([r.progress.online_loss for r in self.recorders.values()])
+                loss = np.fmin.reduce([r.online_loss for r in self.recorders.values()])
                 self.on_progress(self.clock, self.experiment.rounds, loss)
             began, heard_at = heard_at, time.perf_counter() - engine.compile_seconds
             self.confer(len(rounds) / (heard_at - began))
@@ -258,7 +258,7 @@ class _Group:
         self.log(closing, is_closing=True)
         judged = engine.evaluated(self.state)
         scores = {split: engine.evaluate(judged, split) for split in engine.source.splits}
-        if self.experiment.config.train.average:
+        if self.experiment.config.train.average and not self.experiment.config.teams:
             averaged = engine.averaged(self.state)
             scores |= {f"average_{s}": engine.evaluate(averaged, s) for s in ("validation", "test")}
         found, last = (engine.standings(self.state), scores), gathered(self.kept.params)

@@ -1,6 +1,8 @@
 """Keeping one run's folder up to date as it is played."""
 
 import dataclasses
+import math
+from collections.abc import Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from pathlib import Path
 from typing import Any
@@ -43,7 +45,8 @@ from deepgames.units.stand_ins import evaluation_weights, has_evaluation_weights
 from deepgames.units.trees import Params
 
 _SNAPSHOTS = ThreadPoolExecutor(1)  # compressing many units' figures would hold training up
-LOGS = ("metrics.csv", "layers.csv")
+LOGS = ("metrics.csv", "layers.csv", "online.csv")
+TRAIL_POINTS = 500  # in an epoch, for the last of those
 SUMMARY_FIGURES = (
     "online_loss",
     "train_loss",
@@ -79,16 +82,19 @@ class Progress:
     best: Best = Best()
     best_figures: dict[str, float] = dataclasses.field(default_factory=dict)  # if it is kept
     first_norms: dict[str, float] = dataclasses.field(default_factory=dict)  # of layers' weights
+    trail: Sequence[Sequence[float]] = ()  # the rows of online.csv that are still to be written
 
     def __post_init__(self) -> None:
         self.best = Best(*self.best)  # JSON gives it back as a list
 
-    def count(self, losses: np.ndarray, sizes: np.ndarray) -> None:
+    def count(self, losses: np.ndarray, sizes: np.ndarray, trail_every: int | None) -> None:
         # One by one, so that the sum does not depend on where chunks end.
         for loss, size in zip(losses.tolist(), sizes.tolist(), strict=False):
             self.rounds += 1
             self.examples += size
             self.loss_sum += loss * size
+            if trail_every and self.rounds % trail_every == 0:
+                self.trail = (*self.trail, (self.rounds, self.examples, self.online_loss))
 
     @property
     def has_unlogged(self) -> bool:
@@ -119,6 +125,14 @@ class Recorder:
         self.is_shared = False  # whether several hosts write its checkpoints together
         self.saving: Saving | None = None  # a checkpoint that is being written
         self._snapshot: Future[None] | None = None  # the last for `history/`, which may be too
+        source, self.trail_every = experiment.source, None
+        if (source.in_order or source.changes) and not experiment.config.teams:
+            self.trail_every = math.ceil(source.rounds_per_epoch / TRAIL_POINTS)
+
+    @property
+    def online_loss(self) -> float:
+        """Teams have no one loss."""
+        return np.nan if self.experiment.config.teams else self.progress.online_loss
 
     @property
     def has_stopped(self) -> bool:
@@ -158,21 +172,23 @@ class Recorder:
             | {"dead_on_validation": np.mean(dead[name]) if dead else np.nan}
             for name in self.experiment.players
         )
-        examples = now.examples - now.logged_examples
+        examples = 0 if self.experiment.config.teams else now.examples - now.logged_examples
         row = {
             "round": now.rounds,
             "epoch": now.rounds / self.experiment.source.rounds_per_epoch,
             "examples": now.examples,
             "seconds": now.train_seconds,
             "loss": (now.loss_sum - now.logged_loss_sum) / examples if examples else np.nan,
-            "online_loss": now.online_loss,
+            "online_loss": self.online_loss,
             **_prefixed("validation", validation),
             "max_regret": layers["regret_max"].max(skipna=False),
         }
         if is_writer():
-            for name, table in zip(LOGS, (pd.DataFrame([row]), layers), strict=True):
-                append_rows(self.folder / name, table)
-                now.log_sizes[name] = (self.folder / name).stat().st_size
+            trail = pd.DataFrame(now.trail, columns=["round", "examples", "online_loss"])
+            for name, table in zip(LOGS, (pd.DataFrame([row]), layers, trail), strict=True):
+                if len(table):
+                    append_rows(self.folder / name, table)
+                    now.log_sizes[name] = (self.folder / name).stat().st_size
             in_order = {name: standings[name] for name in self.experiment.players}
             self._await_snapshot()
             self._snapshot = _SNAPSHOTS.submit(
@@ -180,12 +196,13 @@ class Recorder:
             )
             if self.experiment.config.train.tensorboard:
                 log_to_tensorboard(self.folder, row, layers)
-        now.logged_examples, now.logged_loss_sum = now.examples, now.loss_sum
+        now.logged_examples, now.logged_loss_sum, now.trail = now.examples, now.loss_sum, ()
 
     def compare(self, validation: Evaluation, *, is_closing: bool) -> None:
         """Note whether the row just logged is the best. A closing row uses up no patience."""
         if follows_validation(self.experiment.config.train):
-            best = self.progress.best.after(self.progress.rounds, validation.means["loss"])
+            figure, sign = self.experiment.config.train.judged_by
+            best = self.progress.best.after(self.progress.rounds, sign * validation.means[figure])
             if not (is_closing and best.rows_since):
                 self.progress.best = best
 
@@ -249,6 +266,8 @@ class Recorder:
             if (images := summaries.first_layer_images(self.experiment, params)) is not None:
                 with writing(self.folder / "first_layer.npy") as file:
                     np.save(file, images)
+            if points := self.experiment.picture(params):
+                write_json(self.folder / "picture.json", {n: v.tolist() for n, v in points.items()})
         found = summaries.network_figures(units)
         for split, score in scores.items():
             found |= _prefixed(split, score)
@@ -271,7 +290,9 @@ class Recorder:
     def summarise(self, status: str, **found: Any) -> dict[str, Any]:
         now, origin = self.progress, self.experiment.origin
         if follows_validation(self.experiment.config.train):
-            stopping = stopping_figures(now.best, now.rounds, self.has_stopped)
+            stopping = stopping_figures(
+                self.experiment.config.train, now.best, now.rounds, self.has_stopped
+            )
             found = stopping | now.best_figures | found
         if origin is not None:
             found = {"started_from": origin.place} | found
@@ -283,14 +304,17 @@ class Recorder:
             "diverged_at_round": now.rounds + 1 if status == "diverged" else None,
             "player": ", ".join(dict.fromkeys(self.experiment.players.values())),
             **dict.fromkeys(SUMMARY_FIGURES),
-            "online_loss": now.online_loss,
+            "online_loss": self.online_loss,
             "compile_seconds": now.compile_seconds,
             "train_seconds": now.train_seconds,
             "examples": {split: len(rows) for split, rows in self.experiment.source.splits.items()},
             "data_sha256": self.experiment.source.fingerprint,
             "data_notes": self.experiment.source.preprocessing.get("notes", []),
             "precision": ", then ".join(now.precisions),
-            "metrics": list(self.experiment.config.metrics or ()),
+            "metrics": self.experiment.metrics,
+            **self.experiment.config.train.model_dump(
+                include={"minimise", "maximise"}, exclude_none=True
+            ),
             "plugins": self.experiment.catalogue.hashes,
             "vmapped_with": self.vmapped_with,
             "layers": {},

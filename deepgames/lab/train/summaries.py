@@ -107,7 +107,7 @@ def environment() -> dict[str, Any]:
 
 
 class Best(NamedTuple):
-    """The first row of metrics with the lowest validation loss so far."""
+    """The first row of metrics with the best validation figure so far, which `loss` signs."""
 
     round: int | None = None
     loss: float = math.inf
@@ -127,25 +127,40 @@ def follows_validation(train: TrainConfig) -> bool:
     return train.patience is not None or train.keep_best
 
 
-def require_validation(experiment: Experiment) -> None:
+def require_a_figure(experiment: Experiment, chooser: str) -> None:
     train = experiment.config.train
-    if follows_validation(train) and not len(experiment.source.splits["validation"]):
-        key = "train.keep_best" if train.patience is None else "train.patience"
+    if experiment.config.teams and not (train.minimise or train.maximise):
         raise BadInput(
-            f"{key} goes by the validation loss, but there are no validation data. Give "
-            f"data.validation a share above 0, or unset {key}."
+            f"{chooser} needs a figure to choose by, and teams have no one loss. Set "
+            f"train.minimise or train.maximise to one of {experiment.metrics}."
         )
 
 
-def stopping_figures(best: Best, rounds: int, has_stopped: bool) -> dict[str, Any]:
-    """For the summary of a run that follows its validation loss."""
-    lowest = "was not finite" if best.round is None else f"stayed at or above round {best.round}'s"
-    reason = f"The validation loss {lowest} for {best.rows_since} row(s) of metrics."
+def require_validation(experiment: Experiment) -> None:
+    train = experiment.config.train
+    key = "train.keep_best" if train.patience is None else "train.patience"
+    if follows_validation(train):
+        require_a_figure(experiment, key)
+    if follows_validation(train) and not len(experiment.source.splits["validation"]):
+        raise BadInput(
+            f"{key} goes by the validation {train.judged_by[0]}, but there are no validation "
+            f"data. Give data.validation a share above 0, or unset {key}."
+        )
+
+
+def stopping_figures(
+    train: TrainConfig, best: Best, rounds: int, has_stopped: bool
+) -> dict[str, Any]:
+    """For the summary of a run that follows its validation loss, or another figure."""
+    figure, sign = train.judged_by
+    stayed = f"stayed at or {'above' if sign > 0 else 'below'} round {best.round}'s"
+    lowest = "was not finite" if best.round is None else stayed
+    reason = f"The validation {figure} {lowest} for {best.rows_since} row(s) of metrics."
     return {
         "stopped_at_round": rounds if has_stopped else None,
         "stopped_because": reason if has_stopped else None,
         "best_round": best.round,
-        "best_validation_loss": best.loss,
+        f"best_validation_{figure}": sign * best.loss,
     }
 
 
