@@ -2,4 +2,4 @@
 # deepgames run ring-gan
 teams: {name: ring_gan, width: 32, spread: 0.05}
 player: {name: optax.adam, learning_rate: 0.002, b1: 0.5}
-train: {rounds: 10000, batch_size: 128, log_every: 500, in_turn: true, maximise: coverage}
+train: {rounds: 8000, batch_size: 128, log_every: 400, in_turn: true, maximise: coverage}

@@ -15,7 +15,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from deepgames.units.checks import require_count
+from deepgames.units.checks import require_count, unknown
 from deepgames.units.trees import Params
 
 # For each player, an array [2, cards] of probabilities: that it bets, and that it calls. For the
@@ -24,6 +24,9 @@ from deepgames.units.trees import Params
 Plans = dict[str, Array]
 # What a network is shown in each of its six situations: its card, and whether it faces a bet.
 SITUATIONS = np.array([[*np.eye(3)[card], bet] for bet in (-1, 1) for card in range(3)], np.float32)
+# From a network's output to a probability. Near 0 or 1 a sigmoid is so flat that a player hardly
+# ever takes a move up again. Descent through a sine follows the replicator dynamics, which do.
+LINKS = {"sine": lambda x: (1 + jnp.sin(x / 2)) / 2, "sigmoid": nn.sigmoid}
 
 
 def plans_of(first: Array, second: Array) -> Plans:
@@ -54,17 +57,20 @@ def nash_conv(plans: Plans) -> Array:
 
 class Policy(nn.Module):
     width: int
+    link: str
 
     @nn.compact
     def __call__(self, situations: Array) -> Array:
         hidden = nn.relu(nn.Dense(self.width, name="hidden")(situations))
-        return nn.sigmoid(nn.Dense(1, name="out")(hidden)).reshape(2, 3)
+        return LINKS[self.link](nn.Dense(1, name="out")(hidden)).reshape(2, 3)
 
 
-def kuhn_poker(width: int = 16) -> dict[str, Any]:
+def kuhn_poker(width: int = 16, link: str = "sine") -> dict[str, Any]:
     """The teams of the preset. A round's losses are the exact means over all deals and moves."""
     require_count("width", width)
-    network, teams = Policy(width), ("first", "second")
+    if link not in LINKS:
+        raise ValueError(unknown("link", link, LINKS))
+    network, teams = Policy(width, link), ("first", "second")
 
     def init(key: Array) -> Params:
         keys = zip(teams, jax.random.split(key), strict=True)

@@ -92,6 +92,14 @@ def _exactness(node: Node, given: list[Provenance]) -> Provenance:
     return Provenance.NONE
 
 
+def _meets_an_input(node: Node, given: list[Provenance]) -> bool:
+    """Whether weights meet inputs that the loss makes itself, such as a generator's noise."""
+    if node.name == "gather":
+        return Provenance.WEIGHTS in given[0] and Provenance.CHANCE in given[1]
+    has_weights = [Provenance.WEIGHTS in origin for origin in given[:2]]
+    return node.name in ops.PRODUCTS and any(has_weights) and not all(has_weights)
+
+
 def is_own_gate(node: Node) -> bool:
     """Whether it is a function such as relu: flat in places, and with its own derivative."""
     inner = ops.inner_operations(node)
@@ -171,6 +179,8 @@ class Origins:
         origin = every & SOURCES | _exactness(node, given)
         if name in ops.PRODUCTS or Provenance.SCORED in every:
             origin |= Provenance.SCORED
+        if _meets_an_input(node, given):
+            origin |= Provenance.DATA
         if name in ops.RANKING and every & _LEARNT:
             origin |= Provenance.RANK
         if name in ops.MOVING | {"stop_gradient"}:

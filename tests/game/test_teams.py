@@ -202,3 +202,27 @@ def test_bad_input_is_refused(function, params, options, message):
     with pytest.raises(ValueError, match=message):
         game = dg.Game.from_losses(function, **{"player": p.ogd(0.1)} | options)
         jax.eval_shape(lambda: game.init(KEY, None, params))
+
+
+@pytest.mark.parametrize(
+    "first_layer",
+    [
+        lambda w, key: jax.random.normal(key, (7, 3)) @ w,
+        lambda w, key: jnp.linspace(0, 1, 21).reshape(7, 3) @ w,
+        lambda w, key: w[jax.random.randint(key, (7,), 0, 3)],
+    ],
+    ids=["noise", "grid", "dealt"],
+)
+def test_a_network_whose_inputs_are_made_inside_the_loss_is_read_as_any_other(first_layer):
+    def loss(w, key):
+        x = first_layer(w["a"], key)
+        for name in "bcd":
+            x = jax.nn.relu(x @ w[name]["kernel"] + w[name]["bias"])
+        return x.sum()
+
+    sizes = {"b": (4, 5), "c": (5, 6), "d": (6, 2)}
+    w = {n: {"kernel": np.ones(size), "bias": np.ones(size[1])} for n, size in sizes.items()}
+    layers = dg.read(lambda w: loss(w, KEY), w | {"a": np.ones((3, 4))}).roster
+    found = {n: (layer.size - 1, layer.units) for n, layer in layers.items() if n != "a"}
+    assert found == sizes
+    assert not any(layers[name].why_awake for name in sizes)
