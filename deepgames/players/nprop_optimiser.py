@@ -131,6 +131,10 @@ def nprop_optimiser(
             return spectral(_groups(layer))
         return adaptive(layer.kind == "embedding" and not layer.why_awake, layer.kind in DECAYING)
 
+    # Made now, since a traced rate would leak from a player first made inside another trace.
+    for layer in reading.roster.values():
+        player_of(layer)
+
     def players(tree: Params) -> optax.GradientTransformationExtraArgs:
         """For the layers of `tree`, from which a mask may have hidden some."""
         layers = roster(tree, layout=reading)

@@ -1,5 +1,7 @@
 """Teams, against loops in NumPy with gradients worked out by hand."""
 
+import functools
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -160,19 +162,22 @@ def test_teams_share_a_rounds_key_and_each_further_step_has_its_own():
     assert len({*a[:2], *c}) == 8
 
 
-def test_nprop_and_an_average_of_any_function_of_the_weights():
+def test_nprop_at_a_traced_rate_and_an_average_of_any_function_of_the_weights():
     w, batches = start(3)
-    game = dg.Game.from_losses(
-        losses,
-        lambda reading: dg.nprop_optimiser(reading, 0.01),
-        average=lambda w: w["maker"]["out"] ** 2,
-    )
 
-    def step(state, batch):
-        return game.step(state, batch)[0], state.params["maker"]["out"]
+    @jax.jit
+    def play(rate):
+        player = functools.partial(dg.nprop_optimiser, learning_rate=rate)
+        game = dg.Game.from_losses(losses, player, average=lambda w: w["maker"]["out"] ** 2)
 
-    state, past = jax.lax.scan(step, jax.jit(game.init)(KEY, first(batches), w), batches)
-    assert_close(game.average(state), np.mean(past**2, axis=0), 1e-6)
+        def step(state, batch):
+            return game.step(state, batch)[0], state.params["maker"]["out"]
+
+        state, past = jax.lax.scan(step, game.init(KEY, first(batches), w), batches)
+        return state, past, game.average(state)
+
+    state, past, average = play(0.01)
+    assert_close(average, np.mean(past**2, axis=0), 1e-6)
     assert all(
         jax.tree.leaves(jax.tree.map(lambda a, b: (abs(a - b) > 1e-4).any(), state.params, w))
     )
