@@ -95,6 +95,19 @@ def whole_model_rules(width: int = 256, batch: int = 128, context: int = 64) -> 
     return rounds, {f"{name}, in a game": game(model, rule, data) for name, rule in rules.items()}
 
 
+def gan(in_turn: bool, width: int = 512, batch: int = 256) -> Race:
+    """Two teams. The maker is 64-512-512-784, and the critic 784-512-512-1."""
+    data = noise(8, batch, 64)[0], noise(8, batch, 784)[0]
+    return 8, {
+        PYTHON: contestants.plain_gan(width, data, in_turn=in_turn, scanned=False),
+        SCAN: contestants.plain_gan(width, data, in_turn=in_turn, scanned=True),
+        "plain Adam, in a game": contestants.gan_game(
+            width, dg.whole(optax.adam(1e-4)), data, in_turn=in_turn
+        ),
+        SLEEPING: contestants.gan_game(width, optax.adam(1e-4), data, in_turn=in_turn),
+    }
+
+
 def reading_seconds() -> float:
     """How long `read` takes on a transformer of distilgpt2's shapes, for 1,024 tokens."""
     model, tokens = Transformer(50257, 1024, 768, 6, 12), np.zeros((1, 1024), np.int32)
@@ -125,6 +138,8 @@ RACES = {
     "nprop": ("196-64-32-10, batch 16", exact_nprop),
     "transformer": ("transformer of width 128, 1,024 tokens", transformer),
     "optimiser": ("transformer of width 256, 8,192 tokens", whole_model_rules),
+    "gan": ("GAN of width 512, batch 256, in turn", lambda: gan(in_turn=True)),
+    "gan-at-once": ("GAN of width 512, batch 256, at once", lambda: gan(in_turn=False)),
     "tenfold": ("sleeping Adam, whole turns", tenfold),
     "accelerator": ("784-4096-4096-10, batch 1024", lambda: wide(4096, 1024)),
 }

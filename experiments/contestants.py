@@ -100,7 +100,10 @@ def plain_adam(model: nn.Module, batches: Batches, *, scanned: bool) -> Contesta
         return (optax.apply_updates(state[0], updates), after), value
 
     params = jax.jit(model.init)(key, batches[0][0])["params"]
-    state = params, tx.init(params)
+    return _looped(step, (params, tx.init(params)), batches, scanned)
+
+
+def _looped(step: Any, state: Any, batches: Batches, scanned: bool) -> Contestant:
     if scanned:
         return _compiled(
             lambda state, xs: jax.lax.scan(step, state, xs),
@@ -183,3 +186,60 @@ def kfac(model: nn.Module, batches: Batches) -> Contestant:
         return (params, inner, played + len(each)), None
 
     return Contestant(advance, (params, optimiser.init(params, key, each[0]), 0))
+
+
+def _gan(width: int, batches: Batches) -> tuple[Any, Any]:
+    """The first weights and the losses of a GAN, whose batches are pairs of noise and real rows."""
+    (noise, real), key = jax.tree.map(lambda values: values[0], batches), jax.random.key(0)
+
+    def perceptron(outputs: int) -> nn.Module:
+        return nn.Sequential(
+            [nn.Dense(width), nn.relu, nn.Dense(width), nn.relu, nn.Dense(outputs)]
+        )
+
+    critic, maker = perceptron(1), perceptron(real.shape[1])
+
+    def losses(params: Any, batch: Batches, key: Any = None) -> dict[str, jax.Array]:
+        on_made = critic.apply(params["critic"], maker.apply(params["maker"], batch[0]))
+        on_real = critic.apply(params["critic"], batch[1])
+        return {
+            "critic": (nn.softplus(-on_real) + nn.softplus(on_made)).mean(),
+            "maker": nn.softplus(-on_made).mean(),
+        }
+
+    start = jax.jit(lambda: {"critic": critic.init(key, real), "maker": maker.init(key, noise)})
+    return start(), losses
+
+
+def gan_game(width: int, player: Any, batches: Batches, *, in_turn: bool) -> Contestant:
+    params, losses = _gan(width, batches)
+    played = dg.Game.from_losses(losses, player, in_turn=in_turn)
+
+    def play(state: Any, batches: Batches) -> Any:
+        state, metrics = played.play(state, batches)
+        return state, metrics["loss"]
+
+    first = jax.tree.map(lambda values: values[0], batches)
+    state = jax.jit(played.init)(jax.random.key(0), first, params)
+    return _compiled(play, state, batches, lambda program, state: program(state, batches))
+
+
+def plain_gan(width: int, batches: Batches, *, in_turn: bool, scanned: bool) -> Contestant:
+    (params, losses), tx = _gan(width, batches), optax.adam(1e-4)
+
+    def step(state: Any, batch: Batches) -> Any:
+        (met, adams), values = state, {}
+        params = met
+        for team in params:
+            met = params if in_turn else met
+            values[team], grads = jax.value_and_grad(
+                lambda own, team=team, met=met: losses(met | {team: own}, batch)[team]
+            )(params[team])
+            updates, adam = tx.update(grads, adams[team])
+            params = params | {team: optax.apply_updates(params[team], updates)}
+            adams = adams | {team: adam}
+        return (params, adams), values
+
+    return _looped(
+        step, (params, {team: tx.init(params[team]) for team in params}), batches, scanned
+    )

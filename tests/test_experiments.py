@@ -16,6 +16,7 @@ NOT_STUDIES = {
     "benchmark",
     "common",
     "contestants",
+    "duels",
     "gpt2",
     "kfac",
     "report_size",
@@ -91,9 +92,23 @@ def check_regret_matching(mnist, parity):
     assert [row["parity"] for row in parity] == ["RM+", "plain SGD"]
 
 
+def check_kuhn_poker(table):
+    assert [row["sine"] for row in table] == ["NProp", "plain Adam"]
+    for policy in ("average", "last"):
+        assert (column(table, f"{policy}: median") <= column(table, f"{policy}: worst")).all()
+        assert (column(table, f"{policy}: median") > 0).all()
+
+
+def check_ring_gan(table):
+    assert [row["player"] for row in table] == ["optimistic Adam", "plain Adam"]
+    assert (column(table, "coverage") <= column(table, "good samples")).all()
+
+
 # For each script, the check of its tables and the figures that it draws.
 STUDIES = {
     "conjecture": (check_conjecture, ["conjecture.png"]),
+    "kuhn_poker": (check_kuhn_poker, []),
+    "ring_gan": (check_ring_gan, []),
     "monitors": (check_monitors, ["monitors.png"]),
     "nprop": (check_nprop, ["nprop.png"]),
     "nprop_at_scale": (check_nprop_at_scale, []),

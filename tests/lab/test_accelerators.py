@@ -16,6 +16,8 @@ from tests.lab.runs import on_arrays
 
 def experiment_for(preset, overrides=None):
     config = load_config(preset, overrides or {}, Catalogue())
+    if config.teams:
+        return prepare(preset, overrides or {}, Catalogue())
     if config.data.tokens == "ids":  # this file's bytes serve as ids
         small = {"data.tokens": "bytes", "data.dtype": None, "data.vocabulary": None}
         small |= {"data.context": 64, "train.batch_size": 32, "model.depth": 1}
