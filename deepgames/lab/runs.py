@@ -126,8 +126,9 @@ def run(
         on_progress: called now and then with the rounds played, the rounds in all, and the online
             loss.
         **objects: your own, in place of the config's: a `model` of any library that `Game` takes,
-            an `error`, a mapping of further `metrics`, an optax `player`, and a `source` of
-            examples. The folder does not keep them, so pass them again to reopen it.
+            an `error`, a mapping of further `metrics`, an optax `player`, a `source` of examples,
+            and the dict of functions that makes `teams`. The folder does not keep them, so pass
+            them again to reopen it.
 
     Returns:
         A `Run`.

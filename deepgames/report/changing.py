@@ -42,7 +42,9 @@ def window_section(online: pd.DataFrame) -> Section:
     if len(online) < 2:
         return Section("")
     rows = max(len(online) // WINDOWS, 1)
-    sums = pd.DataFrame({"loss": online["online_loss"] * online["examples"], "of": online["examples"]})
+    sums = pd.DataFrame(
+        {"loss": online["online_loss"] * online["examples"], "of": online["examples"]}
+    )
     within = sums - sums.shift(rows, fill_value=0)
     drawn, left_out = thinned(online.assign(recent=within["loss"] / within["of"]))
     series = [
@@ -75,7 +77,10 @@ def drift_section(measures: dict[str, Any]) -> Section:
     ]
     against = measures["external_regret"]["layers"], switching["layers"]
     rows = [
-        [layer_label(name), *(number(one[name][key]) for one in against for key in ("median", "max"))]
+        [
+            layer_label(name),
+            *(number(one[name][key]) for one in against for key in ("median", "max")),
+        ]
         for name in switching["layers"]
     ]
     headers = [f"{kind}, {key}" for kind in ("fixed", "switching") for key in ("median", "largest")]
@@ -84,4 +89,6 @@ def drift_section(measures: dict[str, Any]) -> Section:
         "round, with the best weights for that window alone. The table compares its regret "
         f"against fixed weights with switching regret, against {switching['against']}."
     )
-    return Section("Regret as the data change", text, table=Table(["layer", *headers], rows), charts=charts)
+    return Section(
+        "Regret as the data change", text, table=Table(["layer", *headers], rows), charts=charts
+    )

@@ -53,9 +53,10 @@ def test_the_mean_of_plans_plays_as_a_coin_tossed_between_their_policies():
 
 def test_the_ring_scores_real_points_well_and_a_collapse_badly():
     teams, keys = ring_gan.ring_gan(), jax.random.split(jax.random.key(0), 20_000)
-    real = ring_gan.scores(jax.vmap(teams["sample"], (None, 0))(None, keys), 0.05)
+    scores = jax.jit(ring_gan.scores)
+    real = scores(jax.jit(jax.vmap(teams["sample"], (None, 0)))(None, keys), 0.05)
     assert real["modes"] == 8 and real["coverage"] > 0.97
     assert real["good_samples"] == pytest.approx(1 - np.exp(-4.5), abs=0.003)
     points = np.repeat([[2, 0.14], [0, -2], [0, 2], [0, 2.16]], [60, 10, 2, 28], axis=0)
-    found = jax.tree.map(float, ring_gan.scores(points, 0.05))
+    found = jax.tree.map(float, scores(points, 0.05))
     assert found == pytest.approx({"modes": 2, "good_samples": 0.72, "coverage": 0.245})

@@ -162,6 +162,7 @@ def test_teams_share_a_rounds_key_and_each_further_step_has_its_own():
     assert len({*a[:2], *c}) == 8
 
 
+@pytest.mark.slow
 def test_nprop_at_a_traced_rate_and_an_average_of_any_function_of_the_weights():
     w, batches = start(3)
 

@@ -8,7 +8,7 @@ import pytest
 
 from deepgames import lab
 from deepgames.lab.config.bad_input import BadInput
-from tests.lab.runs import assert_same_run
+from tests.lab.runs import assert_same_run, stored_state
 
 CONFIG = {
     "player": {"name": "ogd", "learning_rate": 0.25},
@@ -64,7 +64,8 @@ def test_a_run_of_teams_is_right_resumes_exactly_and_keeps_its_best(tmp_path):
 
     lab.run(CONFIG, keys | {"train.rounds": 4}, teams=chase(), out=tmp_path / "parts")
     lab.resume(tmp_path / "parts", {"train.rounds": 6}, teams=chase())
-    assert_same_run(tmp_path / "parts", run.folder)
+    assert_same_run(tmp_path / "parts", run.folder, exactly=False)  # its summary has a warning
+    np.testing.assert_equal(stored_state(tmp_path / "parts"), stored_state(run.folder))
 
     trained = lab.load(run.folder, teams=chase())
     assert trained.variables["params"]["hare"] == pytest.approx(1 - 0.8**6, 1e-5)
@@ -98,7 +99,7 @@ def test_teams_play_the_configs_data_and_are_scored_on_each_split_whole(tmp_path
     teams = chase(losses=losses, metrics=lambda w, batch, key: {"middle": jnp.median(batch[0])})
     del teams["sample"]
     data, keys = (
-        (np.arange(50.0)[:, None], np.zeros(50)),
+        (np.arange(50.0)[:, None], np.linspace(0, 1, 50)),
         {"train.shuffle": False, "data.scale": False},
     )
     summary = lab.run(CONFIG, keys, data=data, teams=teams, out=tmp_path / "r").summary

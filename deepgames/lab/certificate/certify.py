@@ -25,6 +25,7 @@ from deepgames.lab.certificate.rerun import (
 from deepgames.lab.certificate.sentences import Terms, comparators, health_warnings, sentences
 from deepgames.lab.config.bad_input import BadInput, blame
 from deepgames.lab.config.catalogue import Catalogue
+from deepgames.lab.config.loading import load_config
 from deepgames.lab.store.checkpoints import kept_rounds, read_checkpoint
 from deepgames.lab.store.folder import FORMAT, plain, read_summary, require_writable, write_json
 from deepgames.lab.store.formatting import skipping_warnings
@@ -127,6 +128,12 @@ def certify(
     folder = Path(folder)
     catalogue = Catalogue(plugins, summary := read_summary(folder), objects, accept_changes)
     require_writable(folder)
+    if load_config(folder / "config.yaml", {}, catalogue).teams:
+        raise BadInput(
+            f"{folder} is a run of teams. A certificate says how far a unit could lower one loss "
+            f"that is convex in a network's outputs, and teams have no such loss. Each unit's "
+            f"regret is in units.csv, and in the report."
+        )
     experiment = reopen(folder, overrides or {}, catalogue, ["certify", "data.path"])
     stored = read_checkpoint(folder)
     if stored is None or not stored.progress["rounds"]:
