@@ -8,18 +8,18 @@ from deepgames import players
 from deepgames.game.ring_gan import MODES, ring_gan
 
 RIVALS = {
-    "regret matching": matching(players.regret_matching, (0.01, 3)),
-    "gradient descent": descent(players.ogd, (0.003, 1)),
-    "optimistic descent": descent(players.optimistic_ogd, (0.003, 1)),
-    "NProp": nprop((1e-4, 0.03)),
-    "optimistic Adam": adam(optimistic_adam, (1e-4, 0.03)),
-    "plain Adam": adam(optax.adam, (1e-4, 0.03)),
+    "regret matching": matching(players.regret_matching, (0.005, 0.5)),
+    "gradient descent": descent(players.ogd, (0.005, 0.5)),
+    "optimistic descent": descent(players.optimistic_ogd, (0.005, 0.5)),
+    "NProp": nprop((2e-4, 0.02)),
+    "optimistic Adam": adam(optimistic_adam, (2e-4, 0.02)),
+    "plain Adam": adam(optax.adam, (2e-4, 0.02)),
 }
 
 
 def main() -> None:
-    options = arguments(__doc__, seeds=10).parse_args()
-    rounds, trials = (5, 2) if options.quick else (8000, 12)
+    options = arguments(__doc__, seeds=8).parse_args()
+    rounds, trials = (5, 2) if options.quick else (6000, 9)
     finals = {}
     for name in list(RIVALS)[-2 if options.quick else 0 :]:
         duel = Duel(ring_gan(), RIVALS[name], rounds, 128, together=1)
