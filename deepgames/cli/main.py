@@ -3,6 +3,7 @@
 import os
 import sys
 import textwrap
+from collections.abc import Collection
 from pathlib import Path
 from typing import Annotated
 
@@ -28,7 +29,7 @@ from deepgames.lab.config.catalogue import BUILT_INS, Catalogue
 from deepgames.lab.config.loading import parse_overrides, presets
 from deepgames.lab.data.load import READERS
 from deepgames.lab.predicting import write_predictions
-from deepgames.lab.store.formatting import race_tables
+from deepgames.lab.race.tables import race_tables
 from deepgames.lab.train.placement import is_writer
 
 WhichCheckpoint = Annotated[
@@ -51,7 +52,7 @@ def conclude_race(results: pd.DataFrame) -> None:
     if about["status"] == "interrupted":
         exit_interrupted(folder)
     if is_writer():
-        for table in race_tables(results):
+        for table in race_tables(results).values():
             display.show_table(table)
         notes = [f"Note: {text}" for text in about["cautions"]]
         for lines in filter(None, [[about["method"]], about["findings"], notes]):
@@ -65,10 +66,13 @@ def race(
     config: ConfigName,
     overrides: Overrides = None,
     against: Annotated[
-        str | None, typer.Option(help="Rivals, as NAME,NAME: adamw, sgd, muon, soap or any player.")
+        str | None, typer.Option(help="Rivals, as NAME,NAME: adamw, muon or any other player.")
     ] = None,
-    trials: Annotated[int | None, typer.Option(help="Trials a player. By default, 10.")] = None,
+    trials: Annotated[int | None, typer.Option(help="Trials a player. By default, 12.")] = None,
     seeds: Annotated[int | None, typer.Option(help="Fresh seeds. By default, 5.")] = None,
+    over: Annotated[
+        list[str] | None, typer.Option(help="Repeat the race for each value, as KEY=A,B,C.")
+    ] = None,
     out: Out = None,
     plugins: Plugins = None,
 ) -> None:
@@ -80,6 +84,7 @@ def race(
                 config,
                 against,
                 trials=trials,
+                over=parse_overrides(over or [], grid=True),
                 seeds=seeds,
                 overrides=changes,
                 out=out,
@@ -254,7 +259,8 @@ def list_names(plugins: Plugins = None) -> None:
     display.say("Presets")
     for name, path in presets().items():
         display.say(f"  {name:<18}{path.read_text('utf-8').splitlines()[0].lstrip('# ')}")
-    groups = {"data set": READERS, **BUILT_INS, "plugin function": user_functions}
+    groups: dict[str, Collection[str]] = {"data set": READERS, **BUILT_INS}
+    groups["plugin function"] = user_functions
     for kind, names in groups.items():
         if names:
             lines = textwrap.wrap(", ".join(names), 78, break_on_hyphens=False)

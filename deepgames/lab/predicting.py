@@ -64,8 +64,8 @@ class Trained:
         like = {"params": params, "collections": carried}
         state = stored.state(like, to_predict=True)
         self.average = None  # of the teams' policy, if the run kept one
-        if setup.teams and config.train.average:
-            sums = jax.eval_shape(lambda w: zero_sums(setup.teams.functions.policy(w)), params)
+        if (teams := setup.teams) and config.train.average:
+            sums = jax.eval_shape(lambda w: zero_sums(teams.functions.policy(w)), params)
             sums = stored.state({"links": {AVERAGE: sums}}, to_predict=True)["links"][AVERAGE]
             self.average = jax.tree.map(
                 lambda total: total.value / stored.rounds,

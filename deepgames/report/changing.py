@@ -28,10 +28,10 @@ def metric_section(metrics: pd.DataFrame, names: list[str]) -> Section:
     return Section("Metrics", f"Each is a validation figure.{left_out}", charts=charts)
 
 
-def picture_section(points: dict[str, Any]) -> Section:
+def picture_section(points: dict[str, np.ndarray]) -> Section:
     series = [
-        Series(label, *np.array(values, float).reshape(-1, 2).T, shape="points", **style_of(at))
-        for at, (label, values) in enumerate(points.items())
+        Series(label, xy[:, 0], xy[:, 1], shape="points", **style_of(at))
+        for at, (label, xy) in enumerate(points.items())
     ]
     chart = Chart("Points", "x", series, up="y", log_y=False)
     return Section("Picture", "What the teams' picture function gave at the end.", charts=[chart])

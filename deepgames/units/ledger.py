@@ -1,7 +1,7 @@
 """Exact external waking regret of every unit in the PS-Grad game, from running sums."""
 
 import dataclasses
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import jax
@@ -14,8 +14,9 @@ from deepgames._xla.batching import only_if
 from deepgames._xla.products import inner
 from deepgames.units.alarm import Awake, Seen, refuse_misspelt_awake, told_awake, who_is_awake
 from deepgames.units.layout import NORMALISATION, Layout, Matrix, Roster, roster
+from deepgames.units.population import PopulationState
 from deepgames.units.referee import Sets, sets_by_layer
-from deepgames.units.sets import BUILT_IN, ActionSet, norm
+from deepgames.units.sets import BUILT_IN, ActionSet, L2Ball, norm
 from deepgames.units.stacks import (
     Leaves,
     Stack,
@@ -27,10 +28,11 @@ from deepgames.units.stacks import (
     unstacked,
 )
 from deepgames.units.sums import Sum, wide
-from deepgames.units.trees import Params, Tracked, Updates, find_states
+from deepgames.units.trees import OptState, Params, Tracked, Updates, find_states
 
 # Keeping Σ g is bound by memory traffic, so its compensation is settled only now and then.
 SETTLE_EVERY = 16
+Matrices = dict[str, Matrix]  # by layer
 
 
 @jax.tree_util.register_static
@@ -174,19 +176,36 @@ def _counts(awake: Array, losses: Array) -> Array:
     return jnp.isfinite(jnp.where(awake, losses, 0)).all()
 
 
-def counted_awake(
-    updates: Updates,
-    params: Params | None,
-    awake: Awake | None,
-    seen: Seen | None,
+def beside_the_ledger(
+    start: Callable[[Roster], OptState],
+    enter: Callable[[OptState, Matrices, Matrices, Awake], OptState],
     layout: Layout | None,
-) -> dict[str, Array]:
-    """The units for which the ledger counts a round."""
-    now, counts = _Round.of(updates, params, awake, seen, layout), jnp.array(True)
-    for stack in stacks_of(now.layers.values(), lambda _: None):
-        losses = _inners(stack, stack.matrices(now.grads), stack.matrices(now.weights))
-        counts &= _counts(stack.join(now.awake), losses)
-    return {name: flags & counts for name, flags in now.awake.items()}
+) -> optax.GradientTransformationExtraArgs:
+    """A link that keeps further sums, and passes gradients on unchanged.
+
+    `enter` takes its state, and by layer the gradients, the weights, and flags for the units whose
+    round the ledger counts.
+    """
+
+    def update(
+        updates: Updates,
+        state: OptState,
+        params: Params | None = None,
+        *,
+        awake: Awake | None = None,
+        seen: Seen | None = None,
+        **_: object,
+    ) -> tuple[Updates, OptState]:
+        now, counts = _Round.of(updates, params, awake, seen, layout), jnp.array(True)
+        for stack in stacks_of(now.layers.values(), lambda _: None):
+            losses = _inners(stack, stack.matrices(now.grads), stack.matrices(now.weights))
+            counts &= _counts(stack.join(now.awake), losses)
+        counted = {name: flags & counts for name, flags in now.awake.items()}
+        return updates, enter(state, now.layers.split(updates), now.layers.split(params), counted)
+
+    return optax.GradientTransformationExtraArgs(
+        lambda params: start(roster(params, layout=layout)), update
+    )
 
 
 def _entered(ledger: LedgerState, now: _Round) -> LedgerState:
@@ -292,20 +311,18 @@ def track_regret(
     def init(params: Params) -> LedgerState:
         layers = roster(params, layout=layout)
         sets, marks = sets_by_layer(within, layers), {NORMALISATION: Normalisation()}
-        types = {
-            n: wide(jnp.result_type(*(v.dtype for v in la.leaves))) for n, la in layers.items()
-        }
         notes = {
-            name: (_carried(sets[name], types[name]), marks.get(str(layer.kind)))
+            name: (_carried(sets[name], wide(layer.dtype)), marks.get(str(layer.kind)))
             for name, layer in layers.items()
         }
         pages = {}
         for stack in stacks_of(layers.values(), lambda own: jax.tree.structure(notes[own.name])):
             shape = *stack.axes, stack.layers[0].size, stack.layers[0].units
-            page = Page(Sum.zeros(shape, types[stack.name]), *stack.join(notes))
+            page = Page(Sum.zeros(shape, stack.layers[0].dtype), *stack.join(notes))
             pages[stack.name] = stack.kept(page)
         units = sum(layer.units for layer in layers.values())
-        zeros = jnp.zeros(units, jnp.result_type(jnp.float32, *types.values()))
+        types = [wide(layer.dtype) for layer in layers.values()]
+        zeros = jnp.zeros(units, jnp.result_type(jnp.float32, *types))
         counts = jnp.zeros((), jnp.int32), jnp.zeros((), jnp.float32)
         played, squares = (Sum.zeros(zeros.shape, zeros.dtype) for _ in range(2))
         return LedgerState(pages, zeros.astype(jnp.int32), played, squares, zeros, *counts)
@@ -325,6 +342,31 @@ def track_regret(
     return optax.GradientTransformationExtraArgs(init, update)
 
 
+class OwnBall(NamedTuple):
+    """In a layer's state, the L2 ball that its player chose from its first weights."""
+
+    radius: Array
+
+
+def own_balls(state: Tracked, axis: int = 0) -> dict[str, ActionSet]:
+    """By layer. `axis` counts the axes that a `vmap` has put first."""
+    radii = {
+        name: kept.replace(inner=ball.radius) if isinstance(kept, Stacked) else ball.radius
+        for players in find_states(state, PopulationState)
+        for name, kept in players.layers.items()
+        for ball in _unboxed(find_states(kept, OwnBall))
+    }
+    like = jax.tree.structure(L2Ball(1.0))  # its own check is for one number
+    return {
+        name: jax.tree.unflatten(like, [radius]) for name, radius in unstacked(radii, axis).items()
+    }
+
+
+def _unboxed(states: list[Any]) -> list[Any]:
+    """nnx.Optimizer keeps each array of its state in a Variable."""
+    return jax.tree.map(lambda v: v.get_value() if _is_boxed(v) else v, states, is_leaf=_is_boxed)
+
+
 def _is_boxed(node: object) -> bool:
     return hasattr(node, "get_value")
 
@@ -334,14 +376,13 @@ def accounts(state: Tracked) -> dict[str, Account]:
     ledgers = find_states(state, LedgerState)
     if not ledgers:
         raise ValueError("This state has no ledger. Put dg.track_regret() first in the chain.")
-    # nnx.Optimizer keeps each array of its state in a Variable.
-    ledgers = jax.tree.map(
-        lambda v: v.get_value() if _is_boxed(v) else v, ledgers, is_leaf=_is_boxed
-    )
-    each = [ledger.by_layer() for ledger in ledgers]
+    each = [ledger.by_layer() for ledger in _unboxed(ledgers)]
     merged = {name: account for own in each for name, account in own.items()}
     if len(merged) < sum(map(len, each)):
         raise ValueError("Two ledgers track the same layer. Keep one dg.track_regret() for it.")
+    for name, ball in own_balls(state, _unboxed(ledgers)[0].rounds.ndim - 1).items():
+        if name in merged and merged[name].within is None:
+            merged[name] = merged[name].judged_in(ball)
     return merged
 
 
@@ -355,8 +396,8 @@ def waking_regret(state: Tracked, within: Sets = None) -> dict[str, Array]:
     Args:
         state: a game's state, or an optax state that holds `track_regret`.
         within: the set from which the fixed weights come, or a mapping from layers' names to sets.
-            By default it is the ledger's own. With none, it is the L2 ball whose radius is the
-            largest norm that the unit has played.
+            By default it is the ledger's own, or else the ball that `nprop_optimiser` chose. With
+            neither, it is the L2 ball whose radius is the largest norm that the unit has played.
 
     Returns:
         A mapping from each layer's name to an array with one figure for each unit.

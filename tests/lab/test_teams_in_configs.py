@@ -3,11 +3,14 @@
 import jax
 import jax.numpy as jnp
 import numpy as np
+import optax
 import pandas as pd
 import pytest
 
-from deepgames import lab
+from deepgames import lab, report
 from deepgames.lab.config.bad_input import BadInput
+from deepgames.report.reading import read_run
+from deepgames.report.run import run_page
 from tests.lab.runs import assert_same_run, stored_state
 
 CONFIG = {
@@ -67,6 +70,12 @@ def test_a_run_of_teams_is_right_resumes_exactly_and_keeps_its_best(tmp_path):
     assert_same_run(tmp_path / "parts", run.folder, exactly=False)  # its summary has a warning
     np.testing.assert_equal(stored_state(tmp_path / "parts"), stored_state(run.folder))
 
+    page = run_page(read_run(run.folder))
+    charts = {chart.title: chart.series for section in page.sections for chart in section.charts}
+    np.testing.assert_allclose(charts["gap"][0].y, expected[2::2], 1e-5)
+    assert len(charts["gap"]) == 2 and charts["Points"][0].x == pytest.approx(1 - 0.8**6, 1e-5)
+    assert "Loss" not in charts and not page.verdict
+
     trained = lab.load(run.folder, teams=chase())
     assert trained.variables["params"]["hare"] == pytest.approx(1 - 0.8**6, 1e-5)
     assert trained.average["hare"] == pytest.approx(1 - np.mean(0.8 ** np.arange(6)), 1e-5)
@@ -89,6 +98,55 @@ def test_a_sweep_of_teams_chooses_by_the_metric(tmp_path):
     np.testing.assert_allclose(results["validation_gap"], [gaps(6, r)[6] for r in rates], 1e-4)
     assert (results["vmapped_with"] == 2).all()
     assert lab.summarise(results)["best"].tolist() == [False, True, False]
+
+
+@pytest.mark.slow
+def test_a_race_of_teams_goes_by_the_highest_of_a_metric(tmp_path):
+    def rule(learning_rate=0.2):
+        return optax.sgd(learning_rate)
+
+    teams = chase(
+        metrics=lambda w, batch, key: {
+            "near": -abs(w["hare"] - w["hound"])[0] + jax.random.uniform(key) / 1e4
+        }
+    )
+    keys = {"layers": None, "train.steps.hound": 2, "race.lengths": [], "race.schedule.warmup": 0}
+    with pytest.raises(BadInput, match="A race needs a figure"):
+        lab.race(CONFIG, "slow", overrides=keys, teams=teams, out=tmp_path / "r")
+    keys |= {
+        "train.maximise": "near",
+        "race.rivals.slow.player": {"name": "ogd", "learning_rate": 0.01},
+    }
+    keys |= {"race.rivals.slow.ranges": {"player.learning_rate": None}}
+    keys |= {"race.ranges": {"player.learning_rate": {"low": 0.05, "high": 0.2, "widen": False}}}
+    results = lab.race(
+        CONFIG,
+        "slow",
+        trials=2,
+        seeds=2,
+        overrides=keys,
+        teams=teams,
+        player=rule,
+        out=tmp_path / "r",
+    )
+
+    def near(peak, hare=0.0, hound=0.0):
+        """The rate falls in a line over the last half of each team's own steps."""
+        for t in range(6):
+            hare += 2 * peak * min(1, (6 - t) / 3) * (1 - hare)
+            for step in (2 * t, 2 * t + 1):
+                hound += 2 * peak * min(1, (12 - step) / 6) * (hare - hound)
+        return hound - hare
+
+    trials = pd.read_csv(tmp_path / "r/trials.csv")[:2]
+    np.testing.assert_allclose(
+        trials["validation_near"], list(map(near, trials["rate"])), atol=2e-4
+    )
+    assert trials["best"].argmax() == trials["validation_near"].argmax()
+    assert (
+        "given.player beats slow: its validation near is higher by" in results.attrs["findings"][0]
+    )
+    assert "Best validation near so far" in report.write_report(tmp_path / "r").read_text("utf-8")
 
 
 @pytest.mark.slow

@@ -217,7 +217,7 @@ def player_labels(config: Config, game: Game, state: GameState) -> dict[str, str
     configs = (
         [c for c, _ in _team_configs(config, state.params).values()] if config.teams else [config]
     )
-    labels = {}
+    labels = dict[str, str]()
     for one, (_, side) in zip(configs, game.sides(state), strict=True):
         rules = {name: layer for name, (_, layer) in rules_by_layer(one).items()}
         rules = rules if one.network else by_layer(rules, game.roster(side), "layers")
@@ -241,7 +241,7 @@ def build_game(config: Config, setup: Setup, catalogue: Catalogue, rounds: int) 
         )
     if strangers := [team for team in steps if team not in teams]:
         raise BadInput(f"train.steps: {unknown('team', strangers[0], teams)}")
-    by_team = collections.defaultdict[str, dict[str, Any]](dict)
+    by_team = collections.defaultdict[str, Any](dict)
     for team, (its_config, key) in _team_configs(config, teams).items():
         for name, rule in _rules(its_config, key, catalogue, rounds * steps.get(team, 1)).items():
             by_team[name][team] = rule

@@ -16,7 +16,7 @@ from deepgames.lab.config.bad_input import BadInput
 from deepgames.lab.config.catalogue import Catalogue
 from deepgames.lab.config.schema import NO_DATA, Call, DataConfig
 from deepgames.lab.data.dataset import Dataset, described, numbered
-from deepgames.lab.data.source import ArraySource, Source
+from deepgames.lab.data.source import Source
 from deepgames.network.models import BareLoss
 from deepgames.units.checks import unknown
 from deepgames.units.trees import Batch, Params, Variables
@@ -53,7 +53,9 @@ class TeamModel(BareLoss):
             )
         return dict(params), {}
 
-    def _call(self, function: Figures, of: PyTree, params: Params, batch: Batch, key: Array) -> Any:
+    def _call(
+        self, function: Callable[..., Any], of: PyTree, params: Params, batch: Batch, key: Array
+    ) -> Any:
         for_examples, key = jax.random.split(key)
         examples = batch if self._has_data else None
         with jax.default_matmul_precision(self._precision):
@@ -143,6 +145,6 @@ def numbers_as_data(section: DataConfig, batch_size: int) -> Source:
     rows = {name: numbers[span.start : span.stop] for name, span in spans.items()}
     known = described(numbers, [], labels="other")
     data = Dataset(numbers, numbers, None, rows, known)
-    source = ArraySource(data, section.model_copy(update={"split_seed": None}), batch_size)
+    source = Source(data, section.model_copy(update={"split_seed": None}), batch_size)
     source.preprocessing = known  # without its notes on an order and a sample, which mislead here
     return source

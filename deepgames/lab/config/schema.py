@@ -72,7 +72,7 @@ class DataConfig(Keys):
     def in_order(self) -> bool:
         return self.split_seed is None
 
-    def with_defaults(self, **defaults: Any) -> Self:
+    def with_defaults(self, **defaults: object) -> Self:
         """A copy with these values for the keys that are not set."""
         return self.model_copy(update={k: v for k, v in defaults.items() if dict(self)[k] is None})
 
@@ -106,7 +106,7 @@ class Range(Keys):
 
     @model_validator(mode="before")
     @classmethod
-    def _pair(cls, value: Any) -> Any:
+    def _pair(cls, value: object) -> object:
         if isinstance(value, list | tuple) and len(value) == 2:
             return {"low": value[0], "high": value[1]}
         if not isinstance(value, dict | Range):
@@ -159,7 +159,7 @@ class Schedule(Keys):
 
 class RaceConfig(Keys):
     against: Annotated[list[str], BeforeValidator(listed)] = []
-    trials: Annotated[int, Field(ge=1, le=10_000)] = 10
+    trials: Annotated[int, Field(ge=1, le=10_000)] = 12
     seeds: Annotated[int, Field(ge=1, le=1000)] = 5
     ranges: Ranges = {}
     rivals: dict[str, Rival] = {}
@@ -176,7 +176,7 @@ class Call(Keys):
 
     @model_validator(mode="before")
     @classmethod
-    def _bare_name(cls, value: Any) -> Any:
+    def _bare_name(cls, value: object) -> object:
         return {"name": value} if isinstance(value, str) else value
 
     @property
@@ -187,6 +187,13 @@ class Call(Keys):
 class PlayerCall(Call):
     whole: bool = False
     clip: Annotated[float, Field(gt=0)] | None = None
+
+    @model_validator(mode="after")
+    def _untuned_unless_it_has_a_rate(self) -> Self:
+        """The length is written out, since a run whose steps depend on it cannot be extended."""
+        if self.name == "nprop_optimiser" and self.arguments.get("learning_rate") is None:
+            self.__pydantic_extra__ = {"rounds": "rounds"} | self.arguments
+        return self
 
 
 class PenaltyConfig(Keys):
@@ -284,11 +291,6 @@ class TrainConfig(Keys):
     precision: Literal["float32", "tensorfloat32", "bfloat16"] | None = None
     quick_compile: bool = False
     tensorboard: bool = False
-
-    @property
-    def judged_by(self) -> tuple[str, int]:
-        """The validation figure by which a choice is made, and the sign that makes lower better."""
-        return (self.maximise, -1) if self.maximise else (self.minimise or "loss", 1)
 
     @model_validator(mode="after")
     def _keys_agree(self) -> Self:

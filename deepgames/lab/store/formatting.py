@@ -1,13 +1,12 @@
 """Figures as text, shared by the terminal and the report."""
 
 import decimal
-import json
 import math
 from typing import Any, NamedTuple
 
 import pandas as pd
 
-from deepgames.lab.store.results import SEED_FIGURES
+from deepgames.lab.store.results import SEED_FIGURES, Criterion
 
 Row = dict[Any, Any]  # of a data frame, by column
 
@@ -66,9 +65,9 @@ def sweep_table(settings: pd.DataFrame) -> Table:
         "error" if settings[["validation_error", "test_error"]].notna().any(axis=None) else "loss"
     )
     figures = [name for name in SEED_FIGURES if name == "online_loss" or name.endswith(kind)]
-    if metric := settings.attrs.get("metric"):
+    if chosen := settings.attrs.get("chosen_by"):
         known = [name for name in figures[:1] if settings[name].notna().any()]
-        figures = [*known, f"validation_{metric}", f"test_{metric}"]
+        figures = [*known, chosen.column, f"test_{chosen.name}"]
 
     def interval(row: Row, figure: str) -> str:
         return with_interval(
@@ -76,8 +75,13 @@ def sweep_table(settings: pd.DataFrame) -> Table:
         )
 
     def note(row: Row) -> str:
+        word = "best" if row["clear_lead"] else (chosen or Criterion()).best
+        if row["best"]:
+            return word
+        if row["tied_with_best"]:
+            return "tied"
         if row["best_of_player"]:
-            return "best" if row["best"] else "its player's best"
+            return f"its player's {word}"
         return f"{row['diverged']} diverged" if row["diverged"] else ""
 
     rows = [
@@ -90,47 +94,36 @@ def sweep_table(settings: pd.DataFrame) -> Table:
     )
 
 
+def sweep_verdict(settings: pd.DataFrame) -> str:
+    """Whether any setting is best, from the frame of `summarise`."""
+    if len(settings) < 2 or not settings["best"].any():
+        return ""
+    (row,) = settings[settings["best"]].to_dict("records")
+    keys = settings.columns[: settings.columns.get_loc("seeds")]
+    name = ", ".join(str(row[key]) if key == "setting" else f"{key}={row[key]}" for key in keys)
+    usual = Criterion("loss" if pd.isna(row["validation_error"]) else "error")
+    by = settings.attrs.get("chosen_by") or usual
+    if (settings["finished"] == settings["seeds"]).sum() == 1:
+        return f"The best setting is {name}. It is the only one whose seeds all finished."
+    if row["clear_lead"]:
+        return f"The best setting is {name}. It leads on validation data with 95% confidence."
+    why = "one seed cannot show that a lead is more than luck"
+    if row["seeds"] > 1 and (tied := settings["tied_with_best"].sum()):
+        why = f"these seeds cannot tell it from {counted(tied, 'other setting')}, marked as tied"
+    leads = f"The {by.best} mean validation {by.name} is that of {name}"
+    return f"No setting is clearly best. {leads}, but {why}."
+
+
 def with_interval(mean: float, spread: float, is_share: bool = False, sign: str = "") -> str:
     """To the second digit of the interval's half-width, so that two rows can be told apart."""
     if pd.isna(mean):
         return "-"
+    if is_share and not sign and spread > min(mean, 1 - mean):  # no share lies outside 0 to 1
+        low, high = (f"{end:.1%}" for end in (max(mean - spread, 0), min(mean + spread, 1)))
+        return f"{mean:.2%} ({low} to {high})"
     if is_share:
         return f"{mean:{sign}.2%}" + ("" if pd.isna(spread) else f" ± {spread:.2%}")
     if not 1e-7 < spread < 1e5:
         return f"{mean:{sign}.4g}" + ("" if pd.isna(spread) else f" ± {spread:.2g}")
     places = max(1 - math.floor(math.log10(spread)), 0)
     return f"{mean:{sign}.{places}f} ± {spread:.{places}f}"
-
-
-def race_tables(results: pd.DataFrame) -> list[Table]:
-    """From `race.csv`: the tuning and the speeds, and the figures on each split that has any."""
-    rows = results.to_dict("records")
-
-    def setting(row: Row) -> str:
-        chosen = {} if pd.isna(row["setting"]) else json.loads(row["setting"])
-        text = ", ".join(f"{k.removeprefix('player.')}={number(v)}" for k, v in chosen.items())
-        return (text or "-") + (" (edge)" if row["at_edge"] else "")
-
-    def speeds(row: Row) -> list[str]:
-        if pd.isna(row["rounds_to_target"]):
-            return ["-" if pd.isna(row["seconds"]) else number(row["seconds"]), "-", "-"]
-        most = "≤ " if row["may_need_fewer"] else ""
-        needed = [f"{row['rounds_to_target']:,.0f}", number(row["seconds_to_target"])]
-        return [number(row["seconds"]), *(most + text for text in needed)]
-
-    def figures(row: Row, names: list[str]) -> list[str]:
-        return [
-            with_interval(row[name + part], row[f"{name}{part}_ci"], name.endswith("error"), sign)
-            for name in names
-            for part, sign in [("", ""), ("_difference", "+")]
-        ]
-
-    headers = ["player", "setting", "trials", "seconds", "rounds to target", "seconds to target"]
-    tuning = [[row["player"], setting(row), str(row["trials"]), *speeds(row)] for row in rows]
-    tables = [Table(headers, tuning, 2)]
-    for split in ("validation", "test"):
-        if names := [n for n in (f"{split}_loss", f"{split}_error") if results[n].notna().any()]:
-            headers = [text for name in names for text in (name.replace("_", " "), "difference")]
-            cells = [[row["player"], *figures(row, names)] for row in rows]
-            tables.append(Table(["player", *headers], cells))
-    return tables

@@ -1,7 +1,7 @@
 """The training loop, for one run or for a vmapped group of them."""
 
 import contextlib
-import dataclasses
+import copy
 import signal
 import threading
 import time
@@ -18,7 +18,7 @@ from deepgames.lab.train.engine import Engine
 from deepgames.lab.train.feeding import CHUNK_ROUNDS
 from deepgames.lab.train.placement import device_copy, gathered, host_copy, on_any_host
 from deepgames.lab.train.recorder import Progress, Recorder
-from deepgames.lab.train.summaries import first_norms, known_movements
+from deepgames.lab.train.summaries import before_round, first_norms, known_movements
 
 OnProgress = Callable[[int, int, float], None]  # rounds played, rounds in all, online loss
 CHUNK_SECONDS = 1.0  # so that the bar moves, and a signal is answered, while rounds are slow
@@ -125,14 +125,9 @@ class _Group:
             stop = min(stop, self.suspect.start)
         elif first < self.suspect.stop:
             stop = min(stop, max((first + self.suspect.stop) // 2, first + 1))
-        before = {i: dataclasses.replace(r.progress) for i, r in self.playing().items()}
-        try:
+        before = {i: copy.deepcopy(r.progress) for i, r in self.playing().items()}
+        with self.saved_on_bad_input(first, before):
             broken = self.play(stop)
-        except BadInput:  # such as a file of data that has changed
-            if first and jax.process_count() == 1:  # other hosts may not have met it
-                self.go_back(first, before)
-                self.save()
-            raise
         if broken and self.clock == first + 1:
             for index in broken:
                 self.recorders[index].progress = before[index]
@@ -142,12 +137,24 @@ class _Group:
         elif broken:
             self.go_back(first, before)
             return
-        self.kept = host_copy(self.state)
         self.share_time()
+        with self.saved_on_bad_input(first, before):
+            self.log(self.playing() if self.clock == log_at else {}, is_closing=False)
+        self.kept = host_copy(self.state)
         if self.clock == log_at:
-            self.log(self.playing(), is_closing=False)
             self.checkpoint(i for i, r in self.playing().items() if r.is_at_kept_best)
             self.park_stopped()
+
+    @contextlib.contextmanager
+    def saved_on_bad_input(self, clock: int, progress: dict[int, Progress]) -> Iterator[None]:
+        """Such as a file of data that has changed. The last pause then gets a checkpoint."""
+        try:
+            yield
+        except BadInput:
+            if clock and jax.process_count() == 1:  # other hosts may not have met it
+                self.go_back(clock, progress)
+                self.save()
+            raise
 
     def go_back(self, clock: int, progress: dict[int, Progress]) -> None:
         """To the last pause, which was at `clock`."""
@@ -185,7 +192,20 @@ class _Group:
             self.confer(len(rounds) / (heard_at - began))
             return 0 if broken or self.must_stop or self.is_due else self.most
 
-        self.state, *_ = engine.play(self.state, self.clock, stop, self.most, on_chunk)
+        def play_until(end: int) -> None:
+            if self.clock < end:
+                self.state, *_ = engine.play(self.state, self.clock, end, self.most, on_chunk)
+
+        # The round before a row is played alone and measured, so that no other pays for that.
+        is_row = stop in (self.experiment.next_log(self.clock), self.experiment.rounds)
+        play_until(stop - 1 if is_row else stop)
+        if is_row and self.clock == stop - 1 and not broken:
+            before = jax.block_until_ready(host_copy(before_round(self.state)))
+            play_until(stop)
+            norms = engine.round_norms(self.state, device_copy(before, before))
+            for index, recorder in self.playing().items():
+                by_layer = engine.member(norms, index).items()
+                recorder.progress.round_norms = {name: row.tolist() for name, row in by_layer}
         return broken
 
     def confer(self, pace: float) -> None:

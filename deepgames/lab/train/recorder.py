@@ -31,10 +31,12 @@ from deepgames.lab.store.formatting import skipping_warnings
 from deepgames.lab.store.history import log_to_tensorboard
 from deepgames.lab.store.naming import stored_weight_names
 from deepgames.lab.store.reopening import preprocessing_hash, read_preprocessing
+from deepgames.lab.store.results import Criterion, choice_in
 from deepgames.lab.train import summaries
 from deepgames.lab.train.engine import Evaluation
 from deepgames.lab.train.placement import device_copy, gathered, host_copy, is_writer
 from deepgames.lab.train.summaries import (
+    ROUND_NORMS,
     Best,
     Standings,
     follows_validation,
@@ -82,12 +84,14 @@ class Progress:
     best: Best = Best()
     best_figures: dict[str, float] = dataclasses.field(default_factory=dict)  # if it is kept
     first_norms: dict[str, float] = dataclasses.field(default_factory=dict)  # of layers' weights
+    round_norms: dict[str, list[float]] = dataclasses.field(default_factory=dict)  # of the last one
     trail: Sequence[Sequence[float]] = ()  # the rows of online.csv that are still to be written
 
     def __post_init__(self) -> None:
         self.best = Best(*self.best)  # JSON gives it back as a list
 
     def count(self, losses: np.ndarray, sizes: np.ndarray, trail_every: int | None) -> None:
+        self.round_norms = {}
         # One by one, so that the sum does not depend on where chunks end.
         for loss, size in zip(losses.tolist(), sizes.tolist(), strict=False):
             self.rounds += 1
@@ -170,6 +174,7 @@ class Recorder:
             {"round": now.rounds, "layer": name}
             | summaries.layer_figures(standings[name])
             | {"dead_on_validation": np.mean(dead[name]) if dead else np.nan}
+            | dict(zip(ROUND_NORMS, now.round_norms.get(name, [np.nan] * 3), strict=True))
             for name in self.experiment.players
         )
         examples = 0 if self.experiment.config.teams else now.examples - now.logged_examples
@@ -201,7 +206,7 @@ class Recorder:
     def compare(self, validation: Evaluation, *, is_closing: bool) -> None:
         """Note whether the row just logged is the best. A closing row uses up no patience."""
         if follows_validation(self.experiment.config.train):
-            figure, sign = self.experiment.config.train.judged_by
+            figure, sign = Criterion.of(dict(self.experiment.config.train))
             best = self.progress.best.after(self.progress.rounds, sign * validation.means[figure])
             if not (is_closing and best.rows_since):
                 self.progress.best = best
@@ -312,9 +317,7 @@ class Recorder:
             "data_notes": self.experiment.source.preprocessing.get("notes", []),
             "precision": ", then ".join(now.precisions),
             "metrics": self.experiment.metrics,
-            **self.experiment.config.train.model_dump(
-                include={"minimise", "maximise"}, exclude_none=True
-            ),
+            **choice_in(dict(self.experiment.config.train)),
             "plugins": self.experiment.catalogue.hashes,
             "vmapped_with": self.vmapped_with,
             "layers": {},
