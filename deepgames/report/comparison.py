@@ -68,7 +68,7 @@ def _what_differs(records: Sequence[Record], names: list[str]) -> Section:
     return Section("What differs", table=Table(headers, rows, len(headers)) if rows else None)
 
 
-def curves(settings: dict[str, Sequence[pd.DataFrame]], chosen: Criterion | None) -> Section:
+def curves(settings: dict[str, Sequence[pd.DataFrame]], chosen: Criterion | None = None) -> Section:
     """Each setting's mean over seeds, in a band of its 95% interval, by rounds and by seconds."""
     titles = ({chosen.column: f"Validation {chosen.name}"} if chosen else {}) | FIGURES
     lines: dict[tuple[str, str], list[Series]] = {(f, x): [] for f in titles for x in CLOCKS}

@@ -105,7 +105,7 @@ def race_page(source: Path) -> Report:
     ]
     if "over" in record:
         text = (
-            f"How much worse than {home} each rival ends, seed by seed, in a 95% interval. Above 0, "
+            f"How far behind {home} each rival ends, seed by seed, in a 95% interval. Above 0, "
             f"{home} is ahead. Each race has a folder of its own, under races/."
         )
         charts = _leads(results, list(record["over"][0]), styles)

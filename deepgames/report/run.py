@@ -200,7 +200,8 @@ def run_page(record: Record) -> Report:
         *_learning(record.metrics),
         changing.metric_section(record.metrics, summary.get("metrics", [])),
     ]
-    if certificate and len(record.online()):
+    is_changing = record.config.get("train.shuffle") is False or "data.drift.0" in record.config
+    if certificate and is_changing:
         sections.append(changing.drift_section(certificate["measures"]))
     sections += layer_sections(_layer_rows(record, units), units.bounds_on if units else {})
     if units:

@@ -4,9 +4,12 @@ import numpy as np
 import pandas as pd
 import pytest
 
+from deepgames import lab
 from deepgames.lab.build.experiment import prepare
 from deepgames.lab.config.bad_input import BadInput
 from deepgames.lab.config.catalogue import Catalogue
+from deepgames.report.reading import read_run
+from deepgames.report.run import run_page
 
 LINEAR = {
     "network": [{"dense": "outputs", "init": "zeros"}],
@@ -101,3 +104,39 @@ def test_a_text_is_played_from_its_first_byte_on(tmp_path):
 def test_a_seed_for_the_split_goes_with_shuffling(shuffle, seed):
     with pytest.raises(BadInput, match="data.split_seed"):
         prepare(LINEAR, {"train.shuffle": shuffle, "data.split_seed": seed}, Catalogue())
+
+
+@pytest.mark.slow
+def test_a_stream_is_scored_before_it_is_learnt_and_its_report_follows_it(tmp_path):
+    rng = np.random.default_rng(0)
+    x = rng.normal(size=(240, 1))
+    y = x[:, 0] * np.where(np.arange(240) < 120, 1, -1)
+    keys = {"data.scale": False, "data.test": 0, "data.validation": 0}
+    keys |= {"certify": {"windows": 2, "switches": 1, "iterations": 5}}
+    lab.run(LINEAR, keys | {"train.rounds": 37}, data=(x, y), out=(folder := tmp_path / "r"))
+    lab.resume(folder, {"train.rounds": 60})
+
+    w, losses, grads, plays = np.zeros(2), [], [], []
+    for inputs, targets in zip(
+        np.c_[x, np.ones(240)].reshape(60, 4, 2), y.reshape(60, 4), strict=True
+    ):
+        losses.append(np.mean((inputs @ w - targets) ** 2))
+        grads.append(2 * (inputs @ w - targets) @ inputs / 4)
+        plays.append(w)
+        w = w - 0.02 * grads[-1]
+    reach, halves = np.linalg.norm(plays, axis=1).max(), np.reshape([grads, plays], (2, 2, 30, 2))
+    windows = (
+        (halves[0] * halves[1]).sum((1, 2)) + reach * np.linalg.norm(halves[0].sum(1), axis=1)
+    ) / 30
+
+    said = lab.certify(folder)["sentences"][-1]
+    assert f"it is {windows.mean():.3g}, in dense1. " in said
+    assert f"it is {windows[1]:.3g}, in dense1 over rounds 31 to 60." in said
+    sections = {section.title: section for section in run_page(read_run(folder)).sections}
+    moving = sections["Moving window"]
+    assert "the last 2 rounds" in moving.text
+    np.testing.assert_allclose(
+        moving.charts[0].series[0].y, pd.Series(losses).rolling(2, 1).mean(), 1e-3
+    )
+    drawn = sections["Regret as the data change"].charts[0].series[1]
+    np.testing.assert_allclose([drawn.x, drawn.y], [[0, 30, 30, 60], windows.repeat(2)], 1e-3)

@@ -15,7 +15,7 @@ from deepgames.game.game import Losses
 from deepgames.lab.config.bad_input import BadInput
 from deepgames.lab.config.catalogue import Catalogue
 from deepgames.lab.config.schema import NO_DATA, Call, DataConfig
-from deepgames.lab.data.dataset import Dataset, described, numbered
+from deepgames.lab.data.dataset import Dataset, numbered
 from deepgames.lab.data.source import Source
 from deepgames.network.models import BareLoss
 from deepgames.units.checks import unknown
@@ -143,7 +143,8 @@ def numbers_as_data(section: DataConfig, batch_size: int) -> Source:
     spans = numbered({"train": EPOCH * batch_size, "validation": held_out, "test": held_out})
     numbers = np.arange(spans["test"].stop, dtype=np.int32)
     rows = {name: numbers[span.start : span.stop] for name, span in spans.items()}
-    known = described(numbers, [], labels="other")
+    unknowns = dict.fromkeys(["columns", "classes", "target", "outputs"])
+    known = {"notes": [], "reading": {}, "shape": [], "labels": "other", **unknowns}
     data = Dataset(numbers, numbers, None, rows, known)
     source = Source(data, section.model_copy(update={"split_seed": None}), batch_size)
     source.preprocessing = known  # without its notes on an order and a sample, which mislead here

@@ -221,5 +221,7 @@ def certify(
     verdict, *tables = headline_sentences(certificate, terms)
     said = [*health, verdict, *caveats, *tables, *sentences(certificate, terms)]
     certificate = {"sentences": said, **certificate}
+    if experiment.source.in_order or experiment.source.changes:
+        certificate["sentences"] += measures.as_the_data_change(found)
     write_json(folder / "certificate.json", certificate)
     return certificate

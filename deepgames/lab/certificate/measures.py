@@ -26,6 +26,29 @@ GATE_SAMPLE = 1000  # training examples on which switches and the zannis' gap ar
 FIXED = "any fixed weights in the unit's set, as `sets` gives it"
 
 
+def as_the_data_change(found: dict[str, Any]) -> list[str]:
+    """Switching and window regret in words, for data on which fixed weights are a weak rival."""
+    if "window_regret" not in found:
+        return ["Switching and window regret need a replay of the run, and there was none."]
+
+    def largest(measure: str) -> tuple[str, np.ndarray]:
+        layers = found[measure]["layers"]
+        maxima = {name: np.array(layer["max"], float) for name, layer in layers.items()}
+        name = max(maxima, key=lambda name: maxima[name].max())
+        return name, maxima[name]
+
+    (_, fixed), (layer, switching) = largest("external_regret"), largest("switching_regret")
+    (worst, by_window), ends = largest("window_regret"), found["window_regret"]["ends"]
+    at = by_window.argmax()
+    return [
+        f"The data may change, so fixed weights are a weak rival. Against them, the largest regret "
+        f"of a unit is {fixed:.3g} for each waking round, going by its gradients. Against "
+        f"{found['switching_regret']['against']}, it is {switching:.3g}, in {layer}. Against the "
+        f"best weights for one window alone, it is {by_window[at]:.3g}, in {worst} over rounds "
+        f"{ends[at] + 1:,} to {ends[at + 1]:,}."
+    ]
+
+
 def _measure(loss: str, against: str, kind: str, layers: Any, **more: Any) -> dict[str, Any]:
     return {"loss": loss, "against": against, "kind": kind, **more, "layers": layers}
 

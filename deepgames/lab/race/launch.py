@@ -233,9 +233,8 @@ def race(
     changes = naming(objects) | dict(overrides or {})
     changes |= {key: value for key, value in given.items() if value is not None}
     settings = grid_settings(over) if over else []
-    for key in _ONE_FOR_A_SERIES & {
-        part for key in over or () for part in (key, key.split(".")[0])
-    }:
+    varied = {part for key in over or () for part in (key, key.split(".")[0])}
+    for key in _ONE_FOR_A_SERIES & varied:
         raise BadInput(f"--over: every race of a series has the same `{key}`. Race each apart.")
     refuse_existing(out if is_writer() else None)
     with tempfile.TemporaryDirectory() as scratch:

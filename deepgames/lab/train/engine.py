@@ -19,7 +19,7 @@ from deepgames.game.standings import standings
 from deepgames.game.state import GameState
 from deepgames.lab.build.experiment import Experiment
 from deepgames.lab.config.flat_keys import Key, number_at, with_numbers
-from deepgames.lab.data.files import SPLITS
+from deepgames.lab.data.dataset import SPLITS
 from deepgames.lab.train import feeding
 from deepgames.lab.train.placement import Placement
 from deepgames.lab.train.summaries import round_norms
