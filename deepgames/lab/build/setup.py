@@ -35,7 +35,6 @@ class Setup:
     eval_kwargs: Mapping[str, Any]
     # An NNX or Equinox module comes with its weights, so it is made again for each seed.
     reseeded: Callable[[Array], Model] | None = None
-    plain_dense: frozenset[str] = frozenset()  # known to be one product, even in training
     teams: TeamModel | None = None  # which then is the model, and has its own losses and metrics
 
     @property
@@ -124,7 +123,6 @@ def build_setup(
             name: catalogue.find("error", function)
             for name, function in (config.metrics or {}).items()
         }
-    dense = [la for la in config.layers_in_yaml if la.dense and "dropconnect" not in str(la.gates)]
     return Setup(
         model(),
         adapted(model()),
@@ -135,5 +133,4 @@ def build_setup(
         (lambda key: adapted(made(key)))
         if is_seeded and not isinstance(model(), nn.Module)
         else None,
-        frozenset(str(layer.name) for layer in dense if config.train.accumulate == 1),
     )

@@ -5,7 +5,6 @@ from typing import Annotated, Any, Literal, Self
 
 from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, ValidationError, model_validator
 
-from deepgames.game.accumulation import NOT_IN_PARTS
 from deepgames.units.layout import Role
 
 NO_DATA = "none"  # as `data.name`, which is the default for teams
@@ -386,13 +385,6 @@ class Config(Keys):
                     "and none is drawn at random. Remove the key"
                 )
             self.data = self.data.model_copy(update={"split_seed": None})
-        return self
-
-    @model_validator(mode="after")
-    def _can_be_certified(self) -> Self:
-        asked = [key for key in ("hindsight", "policies") if getattr(self.certify, key)]
-        if asked and self.train.accumulate > 1:
-            raise ValueError(f"certify.{asked[0]} needs train.accumulate=1: {NOT_IN_PARTS}")
         return self
 
     @property
