@@ -20,7 +20,7 @@ RATE_NAMES = ("learning_rate", "first_step")  # the second is regret matching's
 USUAL_RATE = 0.01  # for a player that has no default
 REACH = 4.0  # a rate's range, unless one is given, runs this factor each way
 # These say what the players are compared on, so they must be the same for all.
-_NOT_TUNED = ("seed", "data", "error", "race", "certify", "train.rounds", "train.epochs")
+_NOT_TUNED = ("seed", "data", "teams", "error", "race", "certify", "train.rounds", "train.epochs")
 
 
 @dataclasses.dataclass(frozen=True)
@@ -36,6 +36,8 @@ class Entrant:
     @property
     def length_keys(self) -> list[str]:
         """The player's keys that stand for the length of the run."""
+        if self.config["train"].get("steps"):  # then its length differs from team to team
+            return []
         values = flatten(self.config["player"], ("player",))
         return [".".join(key) for key, value in values.items() if value == ALL_ROUNDS]
 
@@ -161,7 +163,7 @@ def _without_own_rules(tree: dict[str, Any]) -> tuple[dict[str, Any], list[str]]
         for name in ("player", "within", "protagonist"):
             if layer.pop(name, None) not in (None, "unit"):
                 dropped.append(prefix + name)
-    if tree["train"].pop("in_turn"):
+    if not tree.get("teams") and tree["train"].pop("in_turn"):  # teams' turns are part of the game
         dropped.append("train.in_turn")
     return tree, dropped
 

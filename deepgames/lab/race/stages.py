@@ -16,15 +16,19 @@ from deepgames.lab.config.schema import RaceConfig
 from deepgames.lab.race.entrants import Entrant
 from deepgames.lab.race.search import Setting, Tuner, best_of
 from deepgames.lab.race.track import Heat, Track
-from deepgames.lab.store.results import half_width
+from deepgames.lab.store.results import Criterion, half_width
 
 Summary = dict[str, Any]
 
 
-def validation_loss(summary: Summary) -> float:
-    """Infinite for a run that diverged."""
-    loss = summary["validation_loss"]
-    return math.inf if summary["status"] == "diverged" or loss is None else loss
+def score(summary: Summary) -> float:
+    """The validation loss, or the metric that stands in for it, signed so that lower is better.
+
+    It is infinite for a run that diverged.
+    """
+    by = Criterion.of(summary)
+    value = summary.get(by.column)
+    return math.inf if summary["status"] == "diverged" or value is None else by.sign * value
 
 
 @dataclasses.dataclass
@@ -41,11 +45,15 @@ class Outcome:
 
     @property
     def best(self) -> int | None:
-        return best_of([validation_loss(trial) for trial in self.trials])
+        return best_of([score(trial) for trial in self.trials])
+
+    @property
+    def criterion(self) -> Criterion:
+        return Criterion.of(self.entrant.config["train"])
 
     def losses(self, rounds: int) -> np.ndarray:
         """One for each fresh seed."""
-        return np.array([*map(validation_loss, self.finals.get(rounds, {}).values())] or [math.inf])
+        return np.array([*map(score, self.finals.get(rounds, {}).values())] or [math.inf])
 
     def gaps(self, targets: np.ndarray, end: int = 0) -> dict[int, float]:
         """At each length, how far it ends above `targets`, seed by seed.
@@ -133,7 +141,7 @@ class Stages:
         )
         search = Tuner(entrant.ranges, entrant.start, lambda own: allows(tuple(own.items())))
         while (first := len(outcome.trials)) < budget:
-            stop, losses = min(first + width, budget), list(map(validation_loss, outcome.trials))
+            stop, losses = min(first + width, budget), list(map(score, outcome.trials))
             while len(settings) < stop and (setting := search.after(settings, losses)) is not None:
                 settings.append(setting)
             heats = [

@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 
 import pandas as pd
 
-from deepgames.lab.store.results import SEED_FIGURES
+from deepgames.lab.store.results import SEED_FIGURES, Criterion
 
 Row = dict[Any, Any]  # of a data frame, by column
 
@@ -65,12 +65,17 @@ def sweep_table(settings: pd.DataFrame) -> Table:
         "error" if settings[["validation_error", "test_error"]].notna().any(axis=None) else "loss"
     )
     figures = [name for name in SEED_FIGURES if name == "online_loss" or name.endswith(kind)]
+    if chosen := settings.attrs.get("chosen_by"):
+        known = [name for name in figures[:1] if settings[name].notna().any()]
+        figures = [*known, chosen.column, f"test_{chosen.name}"]
 
     def interval(row: Row, figure: str) -> str:
-        return with_interval(row[figure], row[f"{figure}_ci"], figure.endswith("error"))
+        return with_interval(
+            row[figure], row[f"{figure}_ci"], figure in ("validation_error", "test_error")
+        )
 
     def note(row: Row) -> str:
-        word = "best" if row["clear_lead"] else "lowest"
+        word = "best" if row["clear_lead"] else (chosen or Criterion()).best
         if row["best"]:
             return word
         if row["tied_with_best"]:
@@ -96,7 +101,8 @@ def sweep_verdict(settings: pd.DataFrame) -> str:
     (row,) = settings[settings["best"]].to_dict("records")
     keys = settings.columns[: settings.columns.get_loc("seeds")]
     name = ", ".join(str(row[key]) if key == "setting" else f"{key}={row[key]}" for key in keys)
-    figure = "validation loss" if pd.isna(row["validation_error"]) else "validation error"
+    usual = Criterion("loss" if pd.isna(row["validation_error"]) else "error")
+    by = settings.attrs.get("chosen_by") or usual
     if (settings["finished"] == settings["seeds"]).sum() == 1:
         return f"The best setting is {name}. It is the only one whose seeds all finished."
     if row["clear_lead"]:
@@ -104,7 +110,8 @@ def sweep_verdict(settings: pd.DataFrame) -> str:
     why = "one seed cannot show that a lead is more than luck"
     if row["seeds"] > 1 and (tied := settings["tied_with_best"].sum()):
         why = f"these seeds cannot tell it from {counted(tied, 'other setting')}, marked as tied"
-    return f"No setting is clearly best. The lowest mean {figure} is that of {name}, but {why}."
+    leads = f"The {by.best} mean validation {by.name} is that of {name}"
+    return f"No setting is clearly best. {leads}, but {why}."
 
 
 def with_interval(mean: float, spread: float, is_share: bool = False, sign: str = "") -> str:

@@ -2,8 +2,8 @@
 
 import contextlib
 import json
-from collections.abc import Sequence
-from typing import Any
+from collections.abc import Mapping, Sequence
+from typing import Any, NamedTuple
 
 import numpy as np
 import pandas as pd
@@ -11,6 +11,38 @@ from numpy.typing import ArrayLike
 
 RACE = "race.json"  # it marks a race's folder
 SEED_FIGURES = ("online_loss", "validation_loss", "validation_error", "test_loss", "test_error")
+
+
+class Criterion(NamedTuple):
+    """The validation figure by which runs are chosen. `sign` makes lower better."""
+
+    name: str = "loss"
+    sign: int = 1
+
+    @staticmethod
+    def of(record: Mapping[Any, Any]) -> "Criterion":
+        """From a config's `train` section, a summary, or a row of results."""
+        for key, sign in [("minimise", 1), ("maximise", -1)]:
+            if isinstance(record.get(key), str):
+                return Criterion(record[key], sign)
+        return Criterion()
+
+    @property
+    def column(self) -> str:
+        return f"validation_{self.name}"
+
+    @property
+    def better(self) -> str:
+        return "lower" if self.sign > 0 else "higher"
+
+    @property
+    def best(self) -> str:
+        return "lowest" if self.sign > 0 else "highest"
+
+
+def choice_in(record: Mapping[Any, Any]) -> dict[str, str]:
+    """Whichever of the keys `minimise` and `maximise` it sets."""
+    return {k: record[k] for k in ("minimise", "maximise") if isinstance(record.get(k), str)}
 
 
 def cell(value: object) -> object:
@@ -70,16 +102,19 @@ def _players(results: pd.DataFrame) -> pd.Series:
     return results["player"].map(name) if "player" in results else pd.Series("", results.index)
 
 
-def _is_below(ours: pd.DataFrame, theirs: pd.DataFrame) -> bool:
+def _is_below(ours: pd.DataFrame, theirs: pd.DataFrame, chosen: Criterion | None) -> bool:
     """Whether a lower mean over seeds is lower with 95% confidence. One seed cannot show that.
 
-    It goes by validation error, or by the loss where errors are unknown or their means are equal.
+    Unless a figure was `chosen`, it goes by validation error, or by the loss where errors are
+    unknown or their means are equal.
     """
     if min(len(ours), len(theirs)) < 2:
         return False
     apart = abs(ours["validation_error"].mean() - theirs["validation_error"].mean())
-    figure = "validation_error" if apart > 1e-12 else "validation_loss"
-    low, high = (runs.sort_values("seed")[figure].to_numpy(float) for runs in (ours, theirs))
+    by = chosen or Criterion("error" if apart > 1e-12 else "loss")
+    low, high = (
+        by.sign * runs.sort_values("seed")[by.column].to_numpy(float) for runs in (ours, theirs)
+    )
     # A seed gives every setting the same batches, so runs are paired. Counts of errors can differ
     # by the same amount in a few seeds by chance, and then only the settings' own spreads can tell.
     if sorted(ours["seed"]) == sorted(theirs["seed"]) and np.ptp(high - low) > 1e-7:
@@ -106,13 +141,20 @@ def summarise(results: pd.DataFrame, figures: Sequence[str] = SEED_FIGURES) -> p
         all finished, and `best_of_player` marks the lowest for each player. Test figures play no
         part in either. The lowest mean may be luck: `clear_lead` says that a marked setting is
         below each of its rivals with 95% confidence, and `tied_with_best` marks the rivals that
-        several seeds could not tell from the `best`.
+        several seeds could not tell from the `best`. Runs that set `train.minimise` or
+        `train.maximise` go by that validation metric instead, in that direction.
 
     >>> runs = pd.DataFrame({"seed": [0, 1, 2], "score": [1.0, 2.0, 3.0]})
     >>> summarise(runs, ["score"]).loc[0, ["score", "score_ci"]].astype(float).round(3).tolist()
     [2.0, 2.484]
     """
     defaults = {"status": "finished", "validation_loss": np.nan, "validation_error": np.nan}
+    choices = {Criterion.of(row) if choice_in(row) else None for row in results.to_dict("records")}
+    chosen = choices.pop() if len(choices) == 1 else None  # runs that disagree go by the default
+    deciding = [chosen.column] if chosen else ["validation_error", "validation_loss"]
+    if chosen:
+        figures = [*figures, chosen.column, f"test_{chosen.name}"]
+        defaults |= dict.fromkeys(figures[-2:], np.nan)  # which runs that have not ended lack
     results = results.assign(**{k: v for k, v in defaults.items() if k not in results})
     keys = list(results.columns[: results.columns.get_loc("seed")])
     rows, players, runs = [], [], []
@@ -133,16 +175,19 @@ def summarise(results: pd.DataFrame, figures: Sequence[str] = SEED_FIGURES) -> p
         runs.append(finished)
         players.append(_players(members).iloc[0])
     table = pd.DataFrame(rows)
-    eligible = table[(table["finished"] == table["seeds"]) & table["validation_loss"].notna()]
+    eligible = table[(table["finished"] == table["seeds"]) & table[deciding[-1]].notna()]
     ranked = eligible.round({"validation_error": 12}).sort_values(
-        ["validation_error", "validation_loss"], kind="stable"
+        deciding, ascending=not chosen or chosen.sign > 0, kind="stable"
     )
+    table.attrs = {"chosen_by": chosen, "ranked": list(ranked.index)}
     leaders = pd.Series(players)[ranked.index].drop_duplicates().index
     best, *others = list(ranked.index) or [None]
 
     def ties(leader: int) -> list[int]:
         rivals = [at for at in others if leader == best or players[at] == players[leader]]
-        return [at for at in rivals if at != leader and not _is_below(runs[leader], runs[at])]
+        return [
+            at for at in rivals if at != leader and not _is_below(runs[leader], runs[at], chosen)
+        ]
 
     tied = {leader: ties(leader) for leader in leaders}
     return table.assign(
