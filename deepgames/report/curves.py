@@ -30,7 +30,7 @@ STEPS = {
 SHARES = {  # each with its usual value
     "wake_rate": ("Wake rate so far", 1),
     "awake_share": ("Awake share so far", 1),
-    "dead_on_validation": ("Units that no validation example wakes", 0),
+    "dead_on_validation": ("Units asleep on the scored validation data", 0),
     "zero_weights": ("Weights that are exactly zero", 0),
 }
 
@@ -96,12 +96,14 @@ def _steps(layers: dict[str, pd.DataFrame], left_out: str) -> Section:
 
 def _waking(layers: dict[str, pd.DataFrame], across: str, left_out: str) -> Section:
     """Layers that never leave a figure's usual value would hide one another, and are not drawn."""
-    charts, remarks, styles = [], [], {name: style_of(at) for at, name in enumerate(layers)}
+    charts, remarks, places = [], [], dict[str, int]()
     for column, (title, usual) in SHARES.items():
         known = {n: rows for n, rows in layers.items() if column in rows and rows[column].count()}
         drawn = {n: rows for n, rows in known.items() if not (rows[column] == usual).all()}
+        for name in drawn:
+            places.setdefault(name, len(places))
         series = [
-            Series(name, rows["round"], rows[column], **styles[name])
+            Series(name, rows["round"], rows[column], **style_of(places[name]))
             for name, rows in drawn.items()
         ]
         charts.append(Chart(title, across, series, is_share=True))
@@ -114,11 +116,7 @@ def _waking(layers: dict[str, pd.DataFrame], across: str, left_out: str) -> Sect
         ]
         if known and parts:
             remarks.append(f"{title}: {', and '.join(parts)}{' (not drawn)' if drawn else ''}.")
-    text = (
-        f"Each curve is a mean over a layer's units.{left_out}"
-        if any(c.series for c in charts)
-        else ""
-    )
+    text = f"Each curve is a mean over a layer's units.{left_out}" if places else ""
     lines = ["\n".join(remarks)] if remarks else []
     return Section("Waking and sparsity", text, lines, charts=charts)
 

@@ -39,7 +39,7 @@ def savings(certificate: Certificate) -> list[Headline]:
             value = bracket(figures.get(f"{key}_at_least"), figures[key])
             terms = qualifiers(figures, key)
             if by := figures.get(f"{key}_by"):
-                terms.insert(0, f"the lower end is {layer_label(by['layer'])} unit {by['unit']}'s")
+                terms.insert(0, f"{layer_label(by['layer'])} unit {by['unit']} gives the lower end")
             terms += ["with gates held fixed", f"{kind} loss is {number(figures.get(loss))}"]
             found.append(Headline(label, value, "; ".join(terms)))
     return found

@@ -103,6 +103,13 @@ def test_a_saving_is_rounded_outwards_and_may_lack_an_end(lower, upper, text, ru
     assert f"save now{text}with gates held fixed; training loss is 0.7" in page_of(run).text
 
 
+def test_what_a_layer_could_save_is_beside_the_verdict_and_links_to_the_layer(run):
+    saving = {"layer": "hidden", "layer_could_save": 0.25, "layer_could_save_interval": [0.2, 0.3]}
+    certify(run, headline=saving)
+    assert "0.25layer hidden; in the real network; 95% interval 0.2 to 0.3" in page_of(run).text
+    assert 'layer <a href="#search=hidden">' in (run / "report.html").read_text("utf-8")
+
+
 def test_a_saving_that_is_not_proved_says_so(run):
     saving = {"could_have_saved": 1, "could_have_saved_estimate": {"rounds": 3}}
     certify(run, headline=saving | {"holds": "if convex"})
