@@ -165,6 +165,11 @@ def test_a_speed_up_is_claimed_only_where_the_losses_differ(seed):
         assert "(" not in race_tables(table)["Speeds"].rows[1][-2]
 
 
+def test_no_speed_up_is_given_over_a_rival_that_may_need_fewer_rounds_itself():
+    own, stalled = (outcome("a", {100: [loss] * 3, 400: [loss] * 3}) for loss in (1.0, 2.0))
+    assert results_table([own, stalled], 400).filter(regex="speed_up_by").isna().all(axis=None)
+
+
 def test_seconds_are_only_of_runs_that_took_turns():
     own = outcome("a", {200: [2.0] * 3, 400: [1.0] * 3}, (1, 50, 4), timed=(0, 2))
     rival = outcome("b", {400: [2.0] * 3}, timed=())

@@ -155,9 +155,13 @@ def _play(
     folder: Path, races: Sequence[_Race], over: Sequence[Record], track: Track
 ) -> pd.DataFrame:
     host_barrier()  # no host may write until every host has read
+    places = list(zip(races, race_folders(folder, over), strict=True))
+    if over:  # all at once, so that a series that is stopped has one budget throughout
+        for one, place in places:
+            _write_record(place, one.described())
+        _write_record(folder, _series(races, over))
     try:
         with stop_on_signal() as track.stop_asked, one_lapack_thread():
-            places = zip(races, race_folders(folder, over), strict=True)
             each = [one.play(place, track) for one, place in places]
     except Interrupted:
         results = pd.DataFrame({"player": [entrant.label for entrant in races[0].entrants]})
@@ -239,15 +243,11 @@ def race(
             base = _prepared(config, stage_data(data, changes, place) | setting, track)
             races.append(_Race(base, _admitted(base, track), {}))
         with new_folder(out, f"{name_of(config)}-race") as folder:
-            for one, source, place in zip(
-                races, staged, race_folders(folder, settings), strict=True
-            ):
+            places = race_folders(folder, settings)
+            for one, source, place in zip(races, staged, places, strict=True):
                 if is_writer():
                     place.mkdir(parents=True, exist_ok=True)
                 keep_data([one.base], source, place)
-                _write_record(place, one.described())
-            if settings:
-                _write_record(folder, _series(races, settings))
             return _play(folder, races, settings, track)
 
 

@@ -74,7 +74,9 @@ def _speed_ups(home: Outcome, rival: Outcome, rounds: int) -> dict[str, float | 
     The interval holds the lengths at which no difference from that loss could be seen, as in
     Fieller, "Some Problems in Interval Estimation", 1954. An end beyond those tried is NaN.
     """
-    theirs = math.nan if rival is home else _needed(rival, rival, rounds)[0]
+    theirs, may_be_fewer = _needed(rival, rival, rounds)
+    if rival is home or (may_be_fewer and theirs < rounds):  # then the rival's own need is unknown
+        theirs = math.nan
     (fewest, is_open), (ours, is_bound), (most, _) = (
         _needed(home, rival, rounds, end) for end in (-1, 0, 1)
     )
@@ -96,7 +98,7 @@ def _speed_ups(home: Outcome, rival: Outcome, rounds: int) -> dict[str, float | 
         "speed_up_by_seconds": by_seconds,
         "speed_up_by_seconds_low": with_doubt(low, -1),
         "speed_up_by_seconds_high": with_doubt(high, 1),
-        "speed_up_may_be_more": is_bound and rival is not home,
+        "speed_up_may_be_more": is_bound and not math.isnan(theirs),
     }
 
 
