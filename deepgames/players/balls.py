@@ -37,6 +37,7 @@ class Ball(NamedTuple):
 HIDDEN, TABLE, OUTPUT = Ball(1.0, 1.0), Ball(8.0, 6.0), Ball(8.0, 3.0)
 ELEMENTWISE = Ball(8.0, 0.3, is_elementwise=True)
 FIRST_PACE, GROWTH, MEMORY = 1e-4, 3.0, 0.9
+LONGEST_STRIDE = 0.05  # beyond this, a short run of a small `transformer` ended worse
 
 
 def adams_ball(layer: LayerEntry) -> Ball:
@@ -108,6 +109,8 @@ class Pace(NamedTuple):
         slope = jnp.asarray(sum(slopes), self.share.dtype)
         evidence = MEMORY * self.evidence + slope
         share = jnp.where((slope >= 0) & (evidence >= 0), GROWTH * self.share, self.share)
-        share = jnp.minimum(share, 1 / jnp.sqrt(rounds)).astype(slope.dtype)
-        stride = share * jnp.maximum(1 - self.rounds / rounds, 0)
+        full = jnp.minimum(1 / jnp.sqrt(rounds), LONGEST_STRIDE)
+        share = jnp.minimum(share, full).astype(slope.dtype)
+        falling = jnp.maximum(1 - self.rounds / rounds, 0) / jnp.sqrt(rounds)
+        stride = share * jnp.minimum(falling / full, 1)
         return stride, Pace(optax.safe_increment(self.rounds), share, evidence, self.first)

@@ -53,7 +53,8 @@ def by_hand(first, batches):
         sample = sample or inputs  # the next refresh is after the last round
         back = sum(np.vdot(grads[name], first[name] - w[name]) for name in SHAPES)
         evidence = 0.9 * evidence + back
-        pace = min(pace * (3 if min(back, evidence) >= 0 else 1), ROUNDS**-0.5)
+        pace = min(pace * (3 if min(back, evidence) >= 0 else 1), 0.05)
+        stride = pace / 0.05 * min((1 - t / ROUNDS) / ROUNDS**0.5, 0.05)
         for name in SHAPES:
             g, old = by_unit(name, grads[name]), by_unit(name, w[name])
             awake = np.isin(range(6), tokens) if name == "table" else np.ones(g.shape[1], bool)
@@ -67,7 +68,7 @@ def by_hand(first, batches):
                 m[name], v[name] = b1 * m[name] + (1 - b1) * g, 0.95 * v[name] + 0.05 * g * g
                 scale = np.sqrt(v[name] / (1 - 0.95 ** (t + 1))) + 1e-8
                 direction = m[name] / (1 - b1 ** (t + 1)) / scale
-            new = old - pace * (1 - t / ROUNDS) * BALLS[name][1] * size[name] * direction / 2
+            new = old - stride * BALLS[name][1] * size[name] * direction / 2
             new /= np.maximum(np.linalg.norm(new, axis=0) / radius[name], 1)
             w[name] = by_unit(name, np.where(awake, new, old)).reshape(SHAPES[name])
     best = {name: radius[name] * np.linalg.norm(sums[name], axis=0) for name in SHAPES}
