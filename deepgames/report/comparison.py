@@ -8,7 +8,7 @@ import numpy as np
 import pandas as pd
 
 from deepgames.lab.store.formatting import Table, counted, sweep_table, sweep_verdict
-from deepgames.lab.store.results import cell, half_width, result_row, summarise
+from deepgames.lab.store.results import Criterion, cell, half_width, result_row, summarise
 from deepgames.report.content import COLOURS, Chart, Report, Section, Series
 from deepgames.report.curves import thinned
 from deepgames.report.reading import Record
@@ -68,9 +68,10 @@ def _what_differs(records: Sequence[Record], names: list[str]) -> Section:
     return Section("What differs", table=Table(headers, rows, len(headers)) if rows else None)
 
 
-def curves(settings: dict[str, Sequence[pd.DataFrame]]) -> Section:
+def curves(settings: dict[str, Sequence[pd.DataFrame]], chosen: Criterion | None = None) -> Section:
     """Each setting's mean over seeds, in a band of its 95% interval, by rounds and by seconds."""
-    lines: dict[tuple[str, str], list[Series]] = {(f, x): [] for f in FIGURES for x in CLOCKS}
+    titles = ({chosen.column: f"Validation {chosen.name}"} if chosen else {}) | FIGURES
+    lines: dict[tuple[str, str], list[Series]] = {(f, x): [] for f in titles for x in CLOCKS}
     notes = set()
     for colour, (label, runs) in zip(COLOURS, settings.items(), strict=False):
         common = set.intersection(*(set(run["round"]) for run in runs))
@@ -84,7 +85,7 @@ def curves(settings: dict[str, Sequence[pd.DataFrame]]) -> Section:
             x = np.mean([run[clock] for run in aligned], axis=0)
             series.append(Series(label, x, mean, colour, band=(mean - spread, mean + spread)))
     text = (
-        f"The settings with the lowest validation figures, up to {len(COLOURS)} of them. Bands are "
+        f"The settings with the best validation figures, up to {len(COLOURS)} of them. Bands are "
         "95% intervals over seeds. Runs trained under vmap share their seconds equally."
     )
     if any(notes):
@@ -93,7 +94,7 @@ def curves(settings: dict[str, Sequence[pd.DataFrame]]) -> Section:
         "Comparison",
         text,
         charts=[
-            Chart(FIGURES[figure], CLOCKS[clock], series, is_share=figure.endswith("error"))
+            Chart(titles[figure], CLOCKS[clock], series, is_share=figure == "validation_error")
             for (figure, clock), series in lines.items()
         ],
     )
@@ -109,7 +110,7 @@ def comparison_page(records: Sequence[Record], title: str) -> Report:
     is_alike = len({record.summary["data_sha256"] for record in records}) == 1
     if not is_alike:  # then a lower figure may only mean easier data
         table = table.assign(best=False, best_of_player=False, tied_with_best=False)
-    ranked = table.sort_values(["validation_error", "validation_loss"]).index[: len(COLOURS)]
+    ranked = list(dict.fromkeys([*table.attrs["ranked"], *table.index]))[: len(COLOURS)]
     settings: dict[str, Sequence[pd.DataFrame]] = {}
     for index in sorted(ranked):
         name = table["setting"][index]
@@ -124,7 +125,7 @@ def comparison_page(records: Sequence[Record], title: str) -> Report:
             "finished are ranked.",
             table=sweep_table(numbered),
         ),
-        curves(settings),
+        curves(settings, table.attrs["chosen_by"]),
         _what_differs(records, names),
         Section("Config of the first run", code=records[0].config_text),
     ]

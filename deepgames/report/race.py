@@ -10,17 +10,17 @@ from deepgames.lab.config.bad_input import BadInput, blame
 from deepgames.lab.config.yaml_text import dump_yaml
 from deepgames.lab.race.launch import read_race
 from deepgames.lab.race.tables import race_tables
-from deepgames.lab.store.results import half_width
+from deepgames.lab.store.results import Criterion, half_width
 from deepgames.report.content import BLACK, DASHES, Chart, Report, Section, Series, style_of
 
 Styles = dict[str, dict[str, Any]]  # how each player is drawn
 
 
-def _curves(curves: pd.DataFrame, target: float, styles: Styles) -> list[Chart]:
+def _curves(curves: pd.DataFrame, target: float, styles: Styles, by: Criterion) -> list[Chart]:
     lines: dict[str, list[Series]] = {"round": [], "seconds of training": []}
     for name, rows in curves.groupby("player", sort=False):
         # A seed that stopped early has fewer rows.
-        losses = rows.pivot(index="seed", columns="round", values="validation_loss").dropna(axis=1)
+        losses = rows.pivot(index="seed", columns="round", values=by.column).dropna(axis=1)
         mean, spread = losses.to_numpy().mean(axis=0), half_width(losses.to_numpy())
         seconds = rows.groupby("round")["seconds"].first()[losses.columns]
         band = mean - spread, mean + spread
@@ -29,30 +29,37 @@ def _curves(curves: pd.DataFrame, target: float, styles: Styles) -> list[Chart]:
     for series, clock in zip(lines.values(), ("round", "seconds"), strict=True):
         ends = [0, curves[clock].max()]
         series.append(Series("the target", ends, [target] * 2, BLACK, DASHES[1]))
-    return [Chart("Validation loss", across, series) for across, series in lines.items()]
+    return [Chart(f"Validation {by.name}", across, series) for across, series in lines.items()]
 
 
-def _tuning(trials: pd.DataFrame, styles: Styles) -> list[Chart]:
-    losses = trials["validation_loss"]
+def _tuning(trials: pd.DataFrame, styles: Styles, by: Criterion) -> list[Chart]:
+    losses = trials[by.column]
     low, worst_best = losses.min(), losses.groupby(trials["player"]).min().max()
     # A trial that nearly diverged would flatten all the rest.
     top = min(losses.max(), worst_best + max(worst_best - low, 0.5 * abs(worst_best)))
+    top = top if by.sign > 0 else losses.max()
     by_rate, by_budget = [], []
     for player, rows in trials.groupby("player", sort=False):
         name, ordered = str(player), rows.sort_values("rate")
-        rate, loss, style = ordered["rate"], ordered["validation_loss"], styles[name]
+        rate, loss, style = ordered["rate"], ordered[by.column], styles[name]
         best, is_off = ordered["best"], ~(loss <= top)
         by_rate += [
             Series(name, rate, loss, shape="dotted line", **style),
-            Series(name, rate[is_off], np.full(is_off.sum(), top), shape="crosses", **style),
+            Series(
+                name,
+                rate[is_off],
+                np.full(is_off.sum(), top if by.sign > 0 else low),
+                shape="crosses",
+                **style,
+            ),
             Series(name, rate[best], loss[best], shape="stars", **style),
         ]
-        so_far = np.fmin.accumulate(rows["validation_loss"].to_numpy())
+        so_far = by.sign * np.fmin.accumulate(by.sign * rows[by.column].to_numpy())
         by_budget.append(Series(name, rows["trial"] + 1, so_far, shape="steps", **style))
     is_positive = bool(trials["rate"].min() > 0)
     return [
-        Chart("Validation loss at each rate", "rate", by_rate, log_x=is_positive, top=top),
-        Chart("Best validation loss so far", "trials", by_budget, top=top),
+        Chart(f"Validation {by.name} at each rate", "rate", by_rate, log_x=is_positive, top=top),
+        Chart(f"Best validation {by.name} so far", "trials", by_budget, top=top),
     ]
 
 
@@ -63,7 +70,7 @@ def _table(path: Path) -> pd.DataFrame:
 
 def _leads(results: pd.DataFrame, keys: list[str], styles: Styles) -> list[Chart]:
     """For each key with numbers, a chart along it for every setting of the other keys."""
-    charts = []
+    charts, by = [], Criterion.of(dict(results.iloc[0]))
     for key in results[keys].select_dtypes("number"):
         others = [other for other in keys if other != key]
         for setting, races in results.groupby(others, sort=False) if others else [((), results)]:
@@ -71,13 +78,16 @@ def _leads(results: pd.DataFrame, keys: list[str], styles: Styles) -> list[Chart
             series = [Series("level", races[key].iloc[[0, -1]], level, BLACK, DASHES[1])]
             for name in list(styles)[1:]:
                 rows = races[races["player"] == name]
-                lead, doubt = (rows[f"validation_loss_difference{end}"] for end in ("", "_ci"))
+                lead, doubt = (
+                    by.sign * rows[f"{by.column}_difference"],
+                    rows[f"{by.column}_difference_ci"],
+                )
                 band = lead - doubt, lead + doubt
                 series.append(
                     Series(name, rows[key], lead, band=band, shape="dotted line", **styles[name])
                 )
             where = "".join(f", {k}={v}" for k, v in zip(others, setting, strict=True))
-            title = f"Lead in validation loss{where}"
+            title = f"Lead in validation {by.name}{where}"
             charts.append(Chart(title, key, series, log_x=bool(races[key].min() > 0)))
     return charts
 
@@ -95,7 +105,7 @@ def race_page(source: Path) -> Report:
     ]
     if "over" in record:
         text = (
-            f"Each rival's final loss minus {home}'s, seed by seed, in its 95% interval. Above 0, "
+            f"How far behind {home} each rival ends, seed by seed, in a 95% interval. Above 0, "
             f"{home} is ahead. Each race has a folder of its own, under races/."
         )
         charts = _leads(results, list(record["over"][0]), styles)
@@ -109,19 +119,19 @@ def race_page(source: Path) -> Report:
 
 def _details(source: Path, results: pd.DataFrame, styles: Styles) -> list[Section]:
     trials, curves = (_table(source / f"{name}.csv") for name in ("trials", "curves"))
-    sections = []
+    sections, by = [], Criterion.of(dict(results.iloc[0]))
     if len(curves):
         text = (
             "Means over the fresh seeds, in their 95% intervals. A complete shorter schedule "
             "usually reaches the target sooner than a curve crosses it."
         )
         sections.append(
-            Section("Curves", text, charts=_curves(curves, results["target"][0], styles))
+            Section("Curves", text, charts=_curves(curves, results["target"][0], styles, by))
         )
-    if trials["validation_loss"].notna().any():
+    if trials[by.column].notna().any():
         text = (
             "Each point is one trial, on the tuning seed. A star marks the best, and a cross one "
             "that diverged or is off the scale. Any other tuned numbers differ between trials too."
         )
-        sections.append(Section("Tuning", text, charts=_tuning(trials, styles)))
+        sections.append(Section("Tuning", text, charts=_tuning(trials, styles, by)))
     return sections

@@ -14,6 +14,7 @@ import pandas as pd
 from deepgames.lab.certificate.headline import without_old_verdict
 from deepgames.lab.config.bad_input import BadInput, blame
 from deepgames.lab.config.flat_keys import flatten
+from deepgames.lab.config.schema import NO_DATA
 from deepgames.lab.config.yaml_text import parse_yaml
 from deepgames.lab.store.folder import (
     MANIFEST,
@@ -38,6 +39,7 @@ class Record:
     @property
     def data_name(self) -> str:
         given = self.config.get("data.path") or self.config.get("data.name") or ""
+        given = self.config.get("teams.name", "") if given == NO_DATA else given
         return PurePath(given).name if isinstance(given, str) else json.dumps(given)
 
     @property
@@ -46,11 +48,27 @@ class Record:
         most, count = self.config.get("data.evaluated"), self.summary["examples"]["train"]
         if most is None or most >= count:
             return ""
+        if self.config.get("data.name") == NO_DATA:
+            return "the last sample that was drawn"
         return f"a sample of {most:,} of the {count:,} training examples"
 
     def certificate(self) -> dict[str, Any] | None:
         path = self.folder / "certificate.json"
         return without_old_verdict(read_versioned(path)) if path.is_file() else None
+
+    def online(self) -> pd.DataFrame:
+        return _log(self.folder / "online.csv")
+
+    def picture(self) -> dict[str, np.ndarray]:
+        """Points by label. An extended run still has those of its first end, which are left out."""
+        if (
+            self.summary["status"] == "interrupted"
+            or not (path := self.folder / "picture.json").is_file()
+        ):
+            return {}
+        with blame(path, ValueError, OSError, TypeError):
+            points = dict(json.loads(path.read_bytes()))
+            return {label: np.array(xy, float).reshape(-1, 2) for label, xy in points.items()}
 
     def units(self) -> pd.DataFrame:
         return _log(self.folder / "units.csv")

@@ -9,6 +9,7 @@ from deepgames.lab.certificate.headline import qualifiers
 from deepgames.lab.store.formatting import bracket, number, percent
 from deepgames.lab.store.history import Snapshot, read_snapshots, read_weights
 from deepgames.lab.store.results import layer_quantile
+from deepgames.report import changing
 from deepgames.report.content import BLUE, GREEN, ORANGE, Chart, Headline, Report, Section, Series
 from deepgames.report.curves import layer_sections, thinned
 from deepgames.report.reading import Record
@@ -79,6 +80,10 @@ def _headline(summary: dict[str, Any], is_sampled: bool) -> list[Headline]:
         "Validation error": percent(summary["validation_error"], 2),
         "Test loss": number(summary["test_loss"]),
         "Test error": percent(summary["test_error"], 2),
+        **{
+            f"Test {name}": number(summary.get(f"test_{name}"))
+            for name in summary.get("metrics", ())
+        },
         "Units asleep on a sample" if is_sampled else "Dead units": percent(summary["dead_units"]),
         "Zero weights": percent(summary["zero_weights"]),
     }
@@ -189,7 +194,15 @@ def run_page(record: Record) -> Report:
             f"{rounds:,}. Its verdict and gaps are out of date: run deepgames certify again."
         )
     versions = ", ".join(f"{name} {version}" for name, version in summary["versions"].items())
-    sections = _learning(record.metrics)
+    sections = [
+        changing.picture_section(record.picture()),
+        changing.window_section(record.online()),
+        *_learning(record.metrics),
+        changing.metric_section(record.metrics, summary.get("metrics", [])),
+    ]
+    is_changing = record.config.get("train.shuffle") is False or "data.drift.0" in record.config
+    if certificate and is_changing:
+        sections.append(changing.drift_section(certificate["measures"]))
     sections += layer_sections(_layer_rows(record, units), units.bounds_on if units else {})
     if units:
         text = "Regrets are of the units that ever woke."
@@ -207,14 +220,14 @@ def run_page(record: Record) -> Report:
         Section("Data", lines=summary["data_notes"]),
         Section("Config", f"On {summary['device']}, with {versions}.", code=record.config_text),
     ]
-    is_finished = summary["status"] == "finished"
+    can_certify = summary["status"] == "finished" and "teams.name" not in record.config
     return Report(
         record.folder.resolve().name,
         f"{summary['player']}: {summary['status']}, {summary['rounds']:,} rounds, "
         f"{summary['train_seconds']:.1f} s of training",
         sections,
         warnings,
-        verdict=sentences[0] if sentences else UNCERTIFIED if is_finished else "",
+        verdict=sentences[0] if sentences else UNCERTIFIED if can_certify else "",
         savings=savings(certificate) if certificate else [],
         headline=_headline(summary, bool(record.sample)),
         units=units,

@@ -232,5 +232,7 @@ def certify(
     certificate = plain(certificate) | {"measures": found}
     verdict, *figures = screen(certificate, terms)
     certificate = {"sentences": [*health, verdict, *caveats, *figures], **certificate}
+    if experiment.source.in_order or experiment.source.changes:
+        certificate["sentences"] += measures.as_the_data_change(found)
     write_json(folder / "certificate.json", certificate)
     return certificate

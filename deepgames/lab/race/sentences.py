@@ -9,9 +9,10 @@ from deepgames.lab.race.scoring import edges
 from deepgames.lab.race.stages import Outcome
 from deepgames.lab.race.tables import differs, speed_up
 from deepgames.lab.store.formatting import Row, counted, with_interval
+from deepgames.lab.store.results import Criterion
 
 
-def method(rules: RaceConfig, rounds: int | None) -> str:
+def method(rules: RaceConfig, rounds: int | None, by: Criterion) -> str:
     """The races of a series need not have the same `rounds`."""
     length = "" if rounds is None else f" of {counted(rounds, 'round')}"
     schedule = "Rates were constant."
@@ -22,33 +23,35 @@ def method(rules: RaceConfig, rounds: int | None) -> str:
         )
     return (
         f"Each player had {counted(rules.trials, 'trial')}{length}, or one "
-        f"if it had nothing to tune. The trial with the lowest validation loss was run again on "
+        f"if it had nothing to tune. The trial with the {by.best} validation {by.name} was run "
+        f"again on "
         f"{counted(rules.seeds, 'fresh seed')}. {schedule} Figures are means over those seeds, "
         f"with 95% intervals. A difference is from the first player, seed by seed. The target is "
-        f"the first rival's final validation loss. A speed-up is a rival's rounds or seconds over "
-        f"the first player's, to the loss at which that rival ends. Seconds are of training "
-        f"alone, with regret tracked, in runs that took turns."
+        f"the first rival's final validation {by.name}. A speed-up is a rival's rounds or seconds "
+        f"over the first player's, to the {by.name} at which that rival ends. Seconds are of "
+        f"training alone, with regret tracked, in runs that took turns."
     )
 
 
 def _comparison(home: Row, rival: Row) -> str:
     names = f"{home['player']} and {rival['player']}"
-    mean, spread = rival["validation_loss_difference"], rival["validation_loss_difference_ci"]
+    by = Criterion.of(rival)
+    mean, spread = rival[f"{by.column}_difference"], rival[f"{by.column}_difference_ci"]
     if pd.isna(mean):
         return f"{names} cannot be compared, as there is no result for every seed."
     if pd.isna(spread):
         return f"One seed cannot show whether {names} differ. Use --seeds 3 or more."
     if not differs(rival):
         return (
-            f"No difference can be seen between {names}: their validation losses differ by "
+            f"No difference can be seen between {names}: their validation {by.name} differs by "
             f"{with_interval(abs(mean), spread)}."
         )
-    lower, higher = (home, rival) if mean > 0 else (rival, home)
-    on_test, doubt = rival["test_loss_difference"], rival["test_loss_difference_ci"]
+    winner, loser = (home, rival) if by.sign * mean > 0 else (rival, home)
+    on_test, doubt = (rival[f"test_{by.name}_difference{end}"] for end in ("", "_ci"))
     is_unconfirmed = not pd.isna(doubt) and not (abs(on_test) > doubt and on_test * mean > 0)
-    caveat = " The test loss does not confirm that." if is_unconfirmed else ""
+    caveat = f" The test {by.name} does not confirm that." if is_unconfirmed else ""
     return (
-        f"{lower['player']} beats {higher['player']}: its validation loss is lower by "
+        f"{winner['player']} beats {loser['player']}: its validation {by.name} is {by.better} by "
         f"{with_interval(abs(mean), spread)}.{caveat}"
     )
 
@@ -59,7 +62,7 @@ def _speed_up(home: Row, rival: Row) -> str:
     if not differs(rival) or by_rounds is None:
         return ""
     timed = f", and by seconds {by_seconds}" if by_seconds else ""
-    goal = f"{rival['player']}'s final loss"
+    goal = f"{rival['player']}'s final {Criterion.of(rival).name}"
     return f" To {goal}, {home['player']}'s speed-up by rounds is {by_rounds}{timed}."
 
 
@@ -120,8 +123,9 @@ def of_a_series(
             f"With {n}: {text}" for n, own in pairs for text in own if text not in common
         ]
 
+    by = Criterion.of(dict(each[0].iloc[0]))
     return {
-        "method": f"The race was held for each {' and '.join(over[0])}. {method(rules, None)}",
+        "method": f"The race was held for each {' and '.join(over[0])}. {method(rules, None, by)}",
         "findings": gathered("findings"),
         "cautions": gathered("cautions"),
     }

@@ -8,6 +8,7 @@ from typing import Any
 import pandas as pd
 
 from deepgames.lab.store.formatting import Row, Table, at_least, at_most, number, with_interval
+from deepgames.lab.store.results import Criterion
 
 _LATEX = {
     **{character: f"\\{character}" for character in "&%$#_{}"},
@@ -22,7 +23,8 @@ _LATEX = {
 
 def differs(row: Row) -> bool:
     """Whether the interval of a rival's difference from the config's player leaves 0 out."""
-    return abs(row["validation_loss_difference"]) > row["validation_loss_difference_ci"]
+    figure = Criterion.of(row).column
+    return abs(row[f"{figure}_difference"]) > row[f"{figure}_difference_ci"]
 
 
 def speed_up(row: Row, clock: str) -> str | None:
@@ -70,7 +72,12 @@ def _speeds(row: Row) -> list[str]:
 
 def _figures(row: Row, names: list[str]) -> list[str]:
     return [
-        with_interval(row[name + part], row[f"{name}{part}_ci"], name.endswith("error"), sign)
+        with_interval(
+            row[name + part],
+            row[f"{name}{part}_ci"],
+            name in ("validation_error", "test_error"),
+            sign,
+        )
         for name in names
         for part, sign in [("", ""), ("_difference", "+")]
     ]
@@ -87,7 +94,10 @@ def race_tables(results: pd.DataFrame, *, with_ranges: bool = False) -> dict[str
 
     tables = {"Best settings": table(["setting", "trials"], list(map(_setting, rows)), 1)}
     for split in ("validation", "test"):
-        if names := [n for n in (f"{split}_loss", f"{split}_error") if results[n].notna().any()]:
+        figures = dict.fromkeys(
+            f"{split}_{n}" for n in (Criterion.of(rows[0]).name, "loss", "error")
+        )
+        if names := [name for name in figures if results[name].notna().any()]:
             headers = [text for name in names for text in (name.replace("_", " "), "difference")]
             tables[f"On {split} data"] = table(headers, [_figures(row, names) for row in rows])
     headers = ["seconds", "rounds to target", "seconds to target"]
