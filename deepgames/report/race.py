@@ -7,11 +7,13 @@ import numpy as np
 import pandas as pd
 
 from deepgames.lab.config.bad_input import BadInput, blame
+from deepgames.lab.config.flat_keys import flatten
 from deepgames.lab.config.yaml_text import dump_yaml
-from deepgames.lab.race.launch import read_race
+from deepgames.lab.race.launch import race_folders, read_race
 from deepgames.lab.race.tables import race_tables
 from deepgames.lab.store.results import Criterion, half_width
 from deepgames.report.content import BLACK, DASHES, Chart, Report, Section, Series, style_of
+from deepgames.report.reading import data_name
 
 Styles = dict[str, dict[str, Any]]  # how each player is drawn
 
@@ -113,8 +115,10 @@ def race_page(source: Path) -> Report:
     else:
         sections += _details(source, results, styles)
         sections.append(Section("Config", code=dump_yaml(record["config"])))
+    first = read_race(race_folders(source, record.get("over", []))[0])
+    data = data_name({".".join(key): value for key, value in flatten(first["config"]).items()})
     subtitle = f"{home} against {', '.join(rivals)}"
-    return Report(source.resolve().name, subtitle, sections, record["cautions"])
+    return Report(source.resolve().name, subtitle, sections, record["cautions"], data=data)
 
 
 def _details(source: Path, results: pd.DataFrame, styles: Styles) -> list[Section]:

@@ -25,6 +25,13 @@ from deepgames.lab.store.folder import (
 )
 
 
+def data_name(config: dict[str, Any]) -> str:
+    """From a config by dotted key."""
+    given = config.get("data.path") or config.get("data.name") or ""
+    given = config.get("teams.name", "") if given == NO_DATA else given
+    return PurePath(given).name if isinstance(given, str) else json.dumps(given)
+
+
 @dataclasses.dataclass
 class Record:
     folder: Path
@@ -38,9 +45,7 @@ class Record:
 
     @property
     def data_name(self) -> str:
-        given = self.config.get("data.path") or self.config.get("data.name") or ""
-        given = self.config.get("teams.name", "") if given == NO_DATA else given
-        return PurePath(given).name if isinstance(given, str) else json.dumps(given)
+        return data_name(self.config)
 
     @property
     def sample(self) -> str:

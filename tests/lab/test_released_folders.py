@@ -146,3 +146,16 @@ def test_a_new_link_in_a_chain_renames_no_array():
     before = names(optax.adam(optax.constant_schedule(0.1)))
     assert before == {f"inner:layers:w:{name}" for name in ("count", "mu", "nu", "count:2")}
     assert before < names(dg.players.average(), optax.adam(optax.constant_schedule(0.1)))
+
+
+@pytest.mark.slow
+def test_a_race_of_release_0_2_is_reported_and_takes_another_seed(tmp_path):
+    """Its runs' checkpoints are left out, since a race never reads those of a finished run."""
+    folder = shutil.copytree(FIXTURES.with_name("release-0.2") / "race", tmp_path / "race")
+    assert "adamw against sgd" in write_report(folder, figures=False).read_text("utf-8")
+    before = pd.read_csv(folder / "finals.csv")
+    results = lab.resume(folder, {"race.seeds": 2})
+    finals = pd.read_csv(folder / "finals.csv")
+    assert finals["validation_loss"][::2].tolist() == before["validation_loss"].tolist()
+    # Nothing shows that the old runs took turns, so only the new ones are timed.
+    assert results["seconds"].tolist() == pytest.approx(finals["train_seconds"][1::2].tolist())

@@ -153,7 +153,7 @@ def test_a_change_that_invalidates_the_state_is_refused(change, message, folder,
         ("config.yaml", lambda t: t.replace("momentum: 0.5", "momentum: 0.9"), "momentum was 0.5"),
         ("config.yaml", lambda t: t + "penalty: {l2: 0.1}\n", "penalty.l2 was None"),
         ("metrics.csv", lambda t: t[:100], "metrics.csv has lost rows"),
-        ("summary.json", lambda t: t.replace('"format": 2', '"format": 99'), "Upgrade"),
+        ("summary.json", lambda t: t.replace('"format": 3', '"format": 99'), "Upgrade"),
     ],
     ids=["changed key", "added key", "lost rows", "later format"],
 )
