@@ -82,7 +82,7 @@ def ring_gan(width: int = 32, spread: float = 0.05) -> dict[str, Any]:
         return scores(made(params, key, SCORED), spread)
 
     def picture(params: Params, real: Array, key: Array) -> dict[str, Array]:
-        return {"real": real[:DRAWN], "made": made(params, key, DRAWN)}
+        return {"data": real[:DRAWN], "made": made(params, key, DRAWN)}
 
     return {
         "init": init,

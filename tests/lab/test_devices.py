@@ -227,3 +227,20 @@ def test_two_hosts_each_write_their_share_and_one_goes_on_from_it(folder):
     assert read_checkpoint(diverged).arrays["rounds"] == figures_of(diverged)["rounds"] < 8
     for name, values in read_checkpoint(played).arrays.items():
         np.testing.assert_allclose(values, at_eight[name], 1e-4, 1e-5, err_msg=name)
+
+
+TEAMS_ON_TWO_DEVICES = """
+from deepgames import lab
+
+keys = {"teams.width": 4, "train.rounds": 4, "train.batch_size": 8, "train.steps.critic": 2}
+keys |= {"player": {"name": "ogd", "learning_rate": 0.1}, "train.average": True}
+for shard in (None, "all"):
+    lab.run("ring-gan", keys | {"train.shard": shard}, out=str(shard))
+"""
+
+
+def test_teams_that_are_sharded_play_as_on_one_device(tmp_path):
+    flags = f"{os.environ.get('XLA_FLAGS', '')} --xla_force_host_platform_device_count=2"
+    command = [sys.executable, "-c", TEAMS_ON_TWO_DEVICES]
+    subprocess.run(command, cwd=tmp_path, env=os.environ | {"XLA_FLAGS": flags}, check=True)
+    assert_same_run(tmp_path / "all", tmp_path / "None", exactly=False)
