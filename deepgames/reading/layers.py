@@ -1,5 +1,6 @@
 """From each leaf's uses to layers: the axes that count units, the bias, and who can sleep."""
 
+import collections
 import dataclasses
 import math
 from collections.abc import Iterator, Sequence
@@ -135,7 +136,9 @@ def _layer(leaf: int, shape: tuple[int, ...], found: list[Use], origins: Origins
         }
         axes = tuple(sorted(stacked)) if all(use.weights.turns for use in found) else ()
         return ReadLayer(leaf, shape, "normalisation" if is_norm else "elementwise", axes, found)
-    first = min(main, key=lambda use: use.kind != "embedding")
+    # A gradient penalty also uses a kernel backwards, and may come first, so go by most uses.
+    counts = collections.Counter(unit_axes(use) for use in main)
+    first = min(main, key=lambda use: (use.kind != "embedding", -counts[unit_axes(use)]))
     layer = ReadLayer(leaf, shape, first.kind, unit_axes(first), [])
     layer.uses = [use for use in main if unit_axes(use) == layer.unit_axes]
     # Rows that were looked up go on as activations, and what is done to those is no further use.

@@ -33,7 +33,7 @@ def picture_section(points: dict[str, np.ndarray]) -> Section:
         Series(label, xy[:, 0], xy[:, 1], shape="points", **style_of(at))
         for at, (label, xy) in enumerate(points.items())
     ]
-    chart = Chart("Points", "x", series, up="y", log_y=False)
+    chart = Chart("Points", "x", series, up="y", log_y=False, is_square=True)
     return Section("Picture", "What the teams' picture function gave at the end.", charts=[chart])
 
 

@@ -162,7 +162,12 @@ def chart_spec(chart: Chart) -> Spec:
     name = f"{title}: a chart against {across['title']}" + (", on a log scale" if log_y else "")
     return {
         "description": name,
-        "usermeta": {"title": title, "across": chart.across, "isShare": chart.is_share},
+        "usermeta": {
+            "title": title,
+            "across": chart.across,
+            "isShare": chart.is_share,
+            "isSquare": chart.is_square,
+        },
         "config": CONFIG,
         "signals": [{"name": "hidden", "value": []}, {"name": "focus", "value": []}],
         "data": _data(chart, log_y),
@@ -176,6 +181,8 @@ def sheet_spec(charts: Sequence[Chart], width: int = 900) -> Spec:
     """A panel for each chart, over one legend."""
     columns = min(len(charts), 2 if len(charts) in (4, 6) else 3 if len(charts) < 13 else 4)
     size = {"width": width // columns - 70, "height": 220 if columns < 4 else 130}
+    if all(chart.is_square for chart in charts):
+        size = dict.fromkeys(size, min(size["width"], 400))
     panels, keys = [], dict[str, Spec]()
     for chart in charts:
         spec = chart_spec(chart)

@@ -69,6 +69,7 @@ class Chart:
     top: float | None = None  # values above this are off the scale
     up: str = ""  # the vertical axis's name, where the title does not give it
     log_y: bool | None = None  # by default, if the lines are positive and span widely
+    is_square: bool = False  # for points in a plane, which a wide chart would stretch
 
     def __post_init__(self) -> None:
         self.series = [one for one in self.series if np.isfinite(one.y).any()]

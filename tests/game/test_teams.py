@@ -184,6 +184,19 @@ def test_nprop_at_a_traced_rate_and_an_average_of_any_function_of_the_weights():
     )
 
 
+def test_a_critic_with_a_gradient_penalty_keeps_its_units():
+    def penalised(w, x):
+        def score(x):
+            return jnp.sum(jax.nn.relu(x @ w["a"]["kernel"] + w["a"]["bias"]) @ w["out"])
+
+        return jnp.mean(jax.grad(score)(x) ** 2) + score(x) - score(2 * x)
+
+    w = {"a": {"kernel": np.ones((2, 8)), "bias": np.ones(8)}, "out": np.ones((8, 1))}
+    layers = dg.read(penalised, w, np.ones((4, 2))).roster
+    found = {name: (layer.units, layer.size, layer.role) for name, layer in layers.items()}
+    assert found == {"a": (8, 3, "hidden"), "out": (1, 8, "output")}
+
+
 XY = {"x": np.ones(2), "y": np.ones(2)}
 
 

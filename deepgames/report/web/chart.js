@@ -46,6 +46,7 @@ function chartFigure(spec, isCaptioned) {
   const labels = [...new Set(seriesOf(spec).map((series) => series.label))];
   const ariaLabel = `${spec.description}. It shows ${labels.slice(0, 12).join(", ")}.`;
   const plot = element("div", { className: "plot", role: "img", ariaLabel }, drawing, cursor);
+  if (spec.usermeta.isSquare) plot.style.cssText = "max-width: 420px; height: 400px";
   const caption = isCaptioned && element("figcaption", {}, named(spec.usermeta.title));
   const draw = async () => {
     await new Promise((later) => setTimeout(later)); // so that the page answers between charts
