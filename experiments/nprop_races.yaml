@@ -12,3 +12,4 @@ race:
     muonh: {player: {learning_rate: 0.05, momentum: 0.85, b1: 0.7}}
     normuon: {player: {learning_rate: 0.03, momentum: 0.85, b1: 0.7}}
     soap: {player: {learning_rate: 0.016, b1: 0.8}}
+    adamw: {player: {learning_rate: 0.005, b1: 0.7}}
