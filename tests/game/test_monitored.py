@@ -215,10 +215,13 @@ def test_an_arm_that_does_not_exist_gives_a_nan_loss(arm):
     assert np.isnan(jit(game.apply)(state, X)).all()
 
 
-@pytest.mark.parametrize(("kind", "x"), [("relu", X), ("subset", IMAGES)], ids=["dense", "conv"])
+@pytest.mark.parametrize(
+    ("kind", "x", "parts"), [("relu", X, 5), ("subset", IMAGES, 1)], ids=["dense in parts", "conv"]
+)
 @pytest.mark.slow
-def test_regret_lets_one_monitor_deviate_at_a_time(kind, x):
+def test_regret_lets_one_monitor_deviate_at_a_time(kind, x, parts):
     game, state = begin(GATES[kind][0](SPY), x=x)
+    game.accumulate = parts
     step, rounds, total = jit(game.step), [], 0
     for real in np.array([[1, 1, 1, 1, 1], [1, 1, 0, 1, 0]], bool):
         rounds.append((state, (x, Y), real))
