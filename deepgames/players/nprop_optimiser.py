@@ -176,6 +176,10 @@ def nprop_optimiser(
         ball = None if rounds is None else adams_ball(layer)
         return adaptive(has_sleeping_rows, layer.kind in DECAYING, ball)
 
+    # Made now, since a traced rate would leak from a player first made inside another trace.
+    for layer in reading.roster.values():
+        player_of(layer)
+
     def players(layers: Roster) -> optax.GradientTransformationExtraArgs:
         """A mask may have hidden some of the layers that were read."""
         return population({name: player_of(layer) for name, layer in layers.items()}, reading)

@@ -1,5 +1,7 @@
 """Teams, against loops in NumPy with gradients worked out by hand."""
 
+import functools
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -160,19 +162,23 @@ def test_teams_share_a_rounds_key_and_each_further_step_has_its_own():
     assert len({*a[:2], *c}) == 8
 
 
-def test_nprop_and_an_average_of_any_function_of_the_weights():
+@pytest.mark.slow
+def test_nprop_at_a_traced_rate_and_an_average_of_any_function_of_the_weights():
     w, batches = start(3)
-    game = dg.Game.from_losses(
-        losses,
-        lambda reading: dg.nprop_optimiser(reading, 0.01),
-        average=lambda w: w["maker"]["out"] ** 2,
-    )
 
-    def step(state, batch):
-        return game.step(state, batch)[0], state.params["maker"]["out"]
+    @jax.jit
+    def play(rate):
+        player = functools.partial(dg.nprop_optimiser, learning_rate=rate)
+        game = dg.Game.from_losses(losses, player, average=lambda w: w["maker"]["out"] ** 2)
 
-    state, past = jax.lax.scan(step, jax.jit(game.init)(KEY, first(batches), w), batches)
-    assert_close(game.average(state), np.mean(past**2, axis=0), 1e-6)
+        def step(state, batch):
+            return game.step(state, batch)[0], state.params["maker"]["out"]
+
+        state, past = jax.lax.scan(step, game.init(KEY, first(batches), w), batches)
+        return state, past, game.average(state)
+
+    state, past, average = play(0.01)
+    assert_close(average, np.mean(past**2, axis=0), 1e-6)
     assert all(
         jax.tree.leaves(jax.tree.map(lambda a, b: (abs(a - b) > 1e-4).any(), state.params, w))
     )
@@ -202,3 +208,27 @@ def test_bad_input_is_refused(function, params, options, message):
     with pytest.raises(ValueError, match=message):
         game = dg.Game.from_losses(function, **{"player": p.ogd(0.1)} | options)
         jax.eval_shape(lambda: game.init(KEY, None, params))
+
+
+@pytest.mark.parametrize(
+    "first_layer",
+    [
+        lambda w, key: jax.random.normal(key, (7, 3)) @ w,
+        lambda w, key: jnp.linspace(0, 1, 21).reshape(7, 3) @ w,
+        lambda w, key: w[jax.random.randint(key, (7,), 0, 3)],
+    ],
+    ids=["noise", "grid", "dealt"],
+)
+def test_a_network_whose_inputs_are_made_inside_the_loss_is_read_as_any_other(first_layer):
+    def loss(w, key):
+        x = first_layer(w["a"], key)
+        for name in "bcd":
+            x = jax.nn.relu(x @ w[name]["kernel"] + w[name]["bias"])
+        return x.sum()
+
+    sizes = {"b": (4, 5), "c": (5, 6), "d": (6, 2)}
+    w = {n: {"kernel": np.ones(size), "bias": np.ones(size[1])} for n, size in sizes.items()}
+    layers = dg.read(lambda w: loss(w, KEY), w | {"a": np.ones((3, 4))}).roster
+    found = {n: (layer.size - 1, layer.units) for n, layer in layers.items() if n != "a"}
+    assert found == sizes
+    assert not any(layers[name].why_awake for name in sizes)

@@ -38,8 +38,10 @@ from deepgames.lab.store.results import RACE, cell
 from deepgames.lab.train.launch import new_folder
 from deepgames.lab.train.loop import OnProgress, stop_on_signal
 from deepgames.lab.train.placement import host_barrier, is_writer
+from deepgames.lab.train.summaries import require_a_figure
 
 Record = dict[str, Any]  # the contents of race.json
+_ONE_FOR_A_SERIES = {"player", "race", "train.minimise", "train.maximise"}
 _BUDGETS = ("trials", "seeds")
 _CHANGEABLE = [key for key in RESUMABLE if key not in ("train.epochs", "train.rounds", "race")]
 
@@ -56,6 +58,7 @@ def _prepared(config: ConfigLike, overrides: Mapping[str, Any], track: Track) ->
 def _admitted(base: Experiment, track: Track) -> list[Entrant]:
     if not len(base.source.splits["validation"]):
         raise BadInput("data.validation: a race tunes on validation data, so set this above 0.")
+    require_a_figure(base, "A race")
     if base.config.train.patience:
         raise BadInput("train.patience: a race plays each schedule to its end, so set it to null.")
     entrants = entrants_of(base.config, base.catalogue, base.rounds)
@@ -134,7 +137,7 @@ class _Race:
             write_table(folder / "finals.csv", scoring.finals_table(outcomes))
             write_table(folder / "curves.csv", scoring.curves_table(outcomes, base.rounds))
         said = {
-            "method": sentences.method(stages.rules, base.rounds),
+            "method": sentences.method(stages.rules, base.rounds, outcomes[0].criterion),
             "findings": sentences.findings(results),
             "cautions": sentences.cautions(outcomes, results, stages.rules.trials),
         }
@@ -191,7 +194,8 @@ def race(
     """Tune a config's player and its rivals equally, and compare the winners on fresh seeds.
 
     All get the same number of trials and the same family of schedules, and are judged by validation
-    loss. The rate is tuned, and so is any number in a player's `search_space`, or that the config's
+    loss, or by the metric that `train.minimise` or `train.maximise` names.
+    The rate is tuned, and so is any number in a player's `search_space`, or that the config's
     `race` section gives a range. After Ctrl-C, SIGTERM or a kill, `resume` carries on, and repeats
     no finished run.
 
@@ -229,7 +233,8 @@ def race(
     changes = naming(objects) | dict(overrides or {})
     changes |= {key: value for key, value in given.items() if value is not None}
     settings = grid_settings(over) if over else []
-    for key in {"player", "race"} & {key.split(".")[0] for key in over or ()}:
+    varied = {part for key in over or () for part in (key, key.split(".")[0])}
+    for key in _ONE_FOR_A_SERIES & varied:
         raise BadInput(f"--over: every race of a series has the same `{key}`. Race each apart.")
     refuse_existing(out if is_writer() else None)
     with tempfile.TemporaryDirectory() as scratch:

@@ -9,10 +9,15 @@ import numpy as np
 import pandas as pd
 
 from deepgames.lab.race.search import open_sides
-from deepgames.lab.race.stages import Outcome, crossing, validation_loss
-from deepgames.lab.store.results import half_width
+from deepgames.lab.race.stages import Outcome, crossing, score
+from deepgames.lab.store.results import choice_in, half_width
 
 FIGURES = ("validation_loss", "validation_error", "test_loss", "test_error")
+
+
+def _figures(outcome: Outcome) -> list[str]:
+    by = outcome.criterion
+    return list(dict.fromkeys([*FIGURES, by.column, f"test_{by.name}"]))
 
 
 def rounds_to_close(gaps: Mapping[int, float], rounds: int) -> float:
@@ -106,22 +111,23 @@ def _row(outcome: Outcome, home: Outcome, first: Outcome, rounds: int) -> dict[s
     row: dict[str, Any] = {
         "player": outcome.entrant.label,
         "trials": len(outcome.trials),
-        "diverged_trials": sum(math.isinf(validation_loss(run)) for run in outcome.trials),
+        "diverged_trials": sum(math.isinf(score(run)) for run in outcome.trials),
         "setting": None if outcome.best is None else json.dumps(outcome.settings[outcome.best]),
         "ranges": json.dumps({key: [r.low, r.high] for key, r in outcome.entrant.ranges.items()}),
         "at_edge": bool(edges(outcome)),
         "seeds": len(finals),
-        "diverged_seeds": sum(math.isinf(validation_loss(run)) for run in finals),
+        "diverged_seeds": sum(math.isinf(score(run)) for run in finals),
     }
-    for figure in FIGURES:
+    for figure in _figures(outcome):
         row |= _interval(figure, _by_seed(outcome, rounds, figure))
-    for figure in FIGURES:
+    for figure in _figures(outcome):
         paired = _by_seed(outcome, rounds, figure) - _by_seed(home, rounds, figure)
         row |= _interval(f"{figure}_difference", paired * (np.nan if outcome is home else 1))
     return row | {
+        **choice_in(outcome.entrant.config["train"]),
         "rounds": rounds,
         "seconds": pace * rounds,
-        "target": target if math.isfinite(target) else math.nan,
+        "target": outcome.criterion.sign * target if math.isfinite(target) else math.nan,
         "rounds_to_target": np.round(needed),
         "seconds_to_target": pace * np.round(needed),
         "may_need_fewer": is_bound and outcome is not first,
@@ -140,7 +146,8 @@ def trials_table(outcomes: Sequence[Outcome]) -> pd.DataFrame:
             "player": outcome.entrant.label,
             "trial": number,
             "status": run["status"],
-            "validation_loss": np.nan_to_num(validation_loss(run), posinf=np.nan),
+            outcome.criterion.column: outcome.criterion.sign
+            * np.nan_to_num(score(run), posinf=np.nan),
             "best": number == outcome.best,
             "rate_key": next(iter(outcome.entrant.ranges), None),
             "rate": setting[next(iter(outcome.entrant.ranges))] if setting else np.nan,
@@ -152,7 +159,14 @@ def trials_table(outcomes: Sequence[Outcome]) -> pd.DataFrame:
 
 
 def finals_table(outcomes: Sequence[Outcome]) -> pd.DataFrame:
-    kept = ["status", *FIGURES, "online_loss", "zero_weights", "train_seconds", "vmapped_with"]
+    kept = [
+        "status",
+        *_figures(outcomes[0]),
+        "online_loss",
+        "zero_weights",
+        "train_seconds",
+        "vmapped_with",
+    ]
     rows = [
         [outcome.entrant.label, rounds, seed, *(run[name] for name in kept)]
         for outcome in outcomes
@@ -165,6 +179,7 @@ def finals_table(outcomes: Sequence[Outcome]) -> pd.DataFrame:
 def curves_table(outcomes: Sequence[Outcome], rounds: int) -> pd.DataFrame:
     """The winners' logs, with the seconds that a run on its own takes to each round."""
     kept = ["round", "online_loss", "validation_loss", "validation_error"]
+    kept = list(dict.fromkeys([*kept, outcomes[0].criterion.column]))
     rows = [
         [outcome.entrant.label, seed, row.round * seconds_a_round(outcome, rounds), *row]
         for outcome in outcomes
