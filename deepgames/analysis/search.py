@@ -26,7 +26,6 @@ from deepgames.units.checks import is_known_convex, require_count, require_posit
 from deepgames.units.layout import Matrix
 from deepgames.units.ledger import ByIdentity, support_by_unit
 from deepgames.units.sets import ActionSet, norm
-from deepgames.units.sums import wide
 from deepgames.units.trees import Error, Outputs, Penalty, Targets
 
 PROVED, IF_CONVEX, LOWER_ONLY = "proved", "if convex", "lower end only"
@@ -114,7 +113,7 @@ def added_error(
     """One player's `smoothed`, `true` and `rounding`, if it changes `outputs` to `moved`."""
     before, true, smooth = error(outputs, y), error(moved, y), getattr(error, "smoothed", None)
     smoothed = true if smooth is None else smooth(moved, y, smoothing)
-    rounding = 8 * jnp.finfo(wide(before.dtype)).eps * jnp.abs(before)
+    rounding = 8 * jnp.finfo(smoothing.dtype).eps * jnp.abs(before)
     figures = jnp.stack([smoothed - before, true - before, rounding])
     return jnp.sum(jnp.where(shares > 0, shares * figures, 0), axis=1)
 
