@@ -5,6 +5,7 @@ for a few steps, and the most promising for longer. The moves are scored on trai
 no search saw.
 """
 
+import collections
 import functools
 from collections.abc import Iterable
 from typing import Any, NamedTuple
@@ -28,7 +29,7 @@ from deepgames.units.trees import Batch, OptState, Params
 
 FEWEST_SCORED = 4  # examples
 BATCH = 128  # examples in a step, unless training takes more at once, or their outputs are many
-FIRST_STEPS, MORE_STEPS, STEPS = 6, 24, 128  # for every layer, the contenders, and the finalists
+FIRST_STEPS, MORE_STEPS, STEPS = 6, 24, 192  # for every layer, the contenders, and the finalists
 CONTENDERS, FINALISTS = 6, 3
 RATES = (0.1, 0.4)  # Adam's first step, as a share of the size of the layer's weights
 ADAM = optax.scale_by_adam(b1=0.8, b2=0.95, eps=1e-12)
@@ -141,6 +142,19 @@ class Trials:
             params, moments = jax.block_until_ready(self._step(params, moments, batch, rates))
         return params
 
+    def _by_turns(self, promise: dict[str, float]) -> list[str]:
+        """The best table, output layer and other layer, then the second best of each, and so on.
+
+        A few steps compare only like with like: a table starts slowly, and may then gain most.
+        """
+        taken, turns = collections.Counter[str | None](), {}
+        for name in sorted(promise, key=promise.__getitem__, reverse=True):
+            role = self.responses.layers[name].role
+            group = role if role in ("embedding", "output") else None
+            turns[name] = taken[group]
+            taken[group] += 1
+        return sorted(turns, key=turns.__getitem__)
+
     def layer_moves(self, names: Iterable[str]) -> list[Move]:
         """Those of the most promising layers."""
         if len(self.scoring) < FEWEST_SCORED:
@@ -150,12 +164,12 @@ class Trials:
             return self._best_part(name, self._search(name, steps, rate), self.choosing)
 
         first = {name: tried(name, FIRST_STEPS, RATES[0])[0] for name in names}
-        second = [
-            (*max((tried(name, MORE_STEPS, rate)[0], rate) for rate in RATES), name)
-            for name in sorted(first, key=first.__getitem__, reverse=True)[:CONTENDERS]
-        ]
+        second = {
+            name: max((tried(name, MORE_STEPS, rate)[0], rate) for rate in RATES)
+            for name in self._by_turns(first)[:CONTENDERS]
+        }
         moves = []
-        for _, rate, name in sorted(second, reverse=True)[:FINALISTS]:
-            moved = tried(name, STEPS, rate)[1]
+        for name in self._by_turns({name: found[0] for name, found in second.items()})[:FINALISTS]:
+            moved = tried(name, STEPS, second[name][1])[1]
             moves.append(self._scored(name, None, moved, self.scoring))
         return moves
