@@ -5,6 +5,7 @@ On an accelerator it is timed. On the CPU, XLA's plans for the full-size step st
 
 import argparse
 import collections
+import functools
 import gc
 import tempfile
 import time
@@ -24,6 +25,7 @@ from deepgames.network.stock.gpt import GPT
 
 ADAMW, IN_A_LOOP = "optax AdamW", "the runner's step, in a loop"
 RATE = 1e-3
+NPROP = functools.partial(dg.nprop_optimiser, rounds=5000)  # as in the preset
 # Dense bfloat16 TFLOP/s of the SXM boards, from NVIDIA's data sheets.
 PEAK_TFLOPS = {"H100 80GB HBM3": 989, "H200": 989, "A100-SXM": 312}
 
@@ -110,9 +112,7 @@ def own_loop(work: Work, player: Callable[[dg.Reading], Any]) -> Loop:
 
 
 def game_loop(work: Work) -> Loop:
-    game = dg.Game(
-        work.model, dg.errors.sequence_cross_entropy, lambda r: dg.nprop_optimiser(r, RATE)
-    )
+    game = dg.Game(work.model, dg.errors.sequence_cross_entropy, NPROP)
 
     def step(state: dg.GameState, tokens: jax.Array) -> tuple[dg.GameState, jax.Array]:
         state, metrics = game.step(state, (tokens[:, :-1], tokens[:, 1:]))
@@ -129,7 +129,7 @@ def loops(work: Work) -> dict[str, Loop]:
             work, lambda reading: dg.per_unit(optax.adam(RATE), layout=reading)
         ),
         "Muon, with the ledger": own_loop(work, lambda reading: dg.players.muon(reading, RATE)),
-        "NProp, with the ledger": own_loop(work, lambda reading: dg.nprop_optimiser(reading, RATE)),
+        "NProp, with the ledger": own_loop(work, NPROP),
         IN_A_LOOP: game_loop(work),
     }
 
@@ -190,7 +190,7 @@ def time_the_runner(work: Work, rounds: int) -> tuple[float, float, float]:
             "data": {"path": str(path), "format": "text", "context": work.context}
             | {"vocabulary": model.vocabulary, "evaluated": work.batch},
             "model": {"name": "gpt", "width": model.width, "depth": model.depth},
-            "player": {"name": "nprop_optimiser", "learning_rate": RATE},
+            "player": "nprop_optimiser",
             "train": {"rounds": rounds, "batch_size": work.batch, "precision": "bfloat16"}
             | {"log_every": rounds // 4},
         }
