@@ -132,7 +132,8 @@ counts = {}
 for shard in ("batch", "units"):
     engine = Engine(experiment_for("text-nprop", {"train.shard": shard, "model.depth": 1}))
     engine.device_bytes()
-    counts[shard] = engine._compiled["_chunk"].as_text().count(" all-gather(")
+    (program,) = (own for name, own in engine._compiled.items() if name.startswith("_chunk"))
+    counts[shard] = program.as_text().count(" all-gather(")
 print(json.dumps(counts))
 """
 

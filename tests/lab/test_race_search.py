@@ -120,7 +120,7 @@ def outcome(name, losses, seconds_a_round=(1, 1, 1), timed=(0, 1, 2)):
         return figures | {"status": status, "train_seconds": seconds_a_round[seed] * rounds}
 
     finals = {n: {seed: run(n, seed) for seed in range(len(own))} for n, own in losses.items()}
-    entrant = SimpleNamespace(label=name, ranges={})
+    entrant = SimpleNamespace(label=name, ranges={}, config={"train": {}})
     return Outcome(entrant, None, [{}], [run(400, 0)], finals, list(timed))
 
 

@@ -145,7 +145,8 @@ def _plainly_named(folder: Path) -> Iterator[Path]:
     if os.name == "nt":  # where making a link needs a privilege
         yield folder.absolute()
         return
-    with tempfile.TemporaryDirectory() as scratch:
+    # After a failed write, orbax's threads may still be at work there, and must not hide the cause.
+    with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as scratch:
         (link := Path(scratch) / "checkpoints").symlink_to(folder.absolute())
         yield link
 
