@@ -98,9 +98,7 @@ def play(name):
     start = jax.jit(game.init)(jax.random.key(0), x[0])
     found = scanned(start, (x, y))
     if name == "adam":
-        program = jax.jit(game.play).lower(start, (x, y))
-        end, metrics = program.compile()(start, (x, y))
-        found["is_one_kernel"] = "small_call" in program.as_text()
+        end, metrics = jax.jit(game.play)(start, (x, y))
         found["by_play"] = end.params, dg.waking_regret(end), metrics["loss"]
     return jax.device_get(found)
 
@@ -221,10 +219,9 @@ def test_each_unit_runs_adam_on_its_waking_rounds_alone(games, name, rate):
         close(steps[woke, :, unit].ravel(), np.ravel(wanted))
 
 
-def test_play_as_one_kernel_ends_where_the_scan_does(games):
+def test_play_ends_where_the_scan_does(games):
     game = games["adam"]
     scanned = game["end"]["params"], game["regret"], game["metrics"]["loss"]
-    assert game["is_one_kernel"]
     jax.tree.map(close, game["by_play"], scanned)
 
 

@@ -170,7 +170,6 @@ def test_the_preset_runs_predicts_certifies_and_reports(tmp_path):
     changes = {
         "data": {"path": str(tmp_path / "book.txt"), "context": 8, "evaluated": 20},
         "model": {"name": "transformer", "width": 8, "depth": 1, "heads": 2},
-        "player.learning_rate.peak_value": 0.05,
         "train.rounds": 60,
     }
     run = lab.run("text", changes, out=tmp_path / "run")
