@@ -41,9 +41,14 @@ def only_if(is_due: Array, change: Callable[[T], T], value: T) -> T:
     and under `vmap` always run. From a loop alone, XLA would hoist what needs no earlier turn.
     """
 
+    def where_due(old: T) -> T:
+        return jax.tree.map(lambda new, same: jnp.where(is_due, new, same), change(old), old)
+
     def turn(carry: tuple[Array, T]) -> tuple[Array, T]:
+        # `is_running` is one flag even under `vmap`, which would turn a `cond` on `is_due` into a
+        # choice between two results.
         is_running, old = carry
-        return jnp.array(False), jax.lax.cond(is_running & is_due, change, _not_due, old)
+        return jnp.array(False), jax.lax.cond(is_running, where_due, _not_due, old)
 
     return jax.lax.while_loop(lambda carry: carry[0], turn, (_anywhere(is_due), value))[1]
 
