@@ -102,7 +102,7 @@ def test_steps_and_regrets_match_a_numpy_loop_and_it_stands_still_after_its_roun
 
 
 @pytest.mark.slow
-def test_fresh_zero_and_trained_weights_all_end_well_and_inside_their_balls():
+def test_fresh_zero_and_trained_weights_all_end_well_and_inside_their_balls(monkeypatch):
     model = nn.Sequential(
         [nn.Dense(16), nn.relu, nn.Dense(16), nn.relu, nn.Dense(16), nn.relu, nn.Dense(1)]
     )
@@ -127,8 +127,11 @@ def test_fresh_zero_and_trained_weights_all_end_well_and_inside_their_balls():
     zero_head = fresh | {"layers_6": jax.tree.map(jnp.zeros_like, fresh["layers_6"])}
     game, states = trained(400, jax.tree.map(lambda *w: jnp.stack(w), fresh, zero_head), 0)
     assert (losses(states) < y.var() / 8).all()
-    # Full steps over so few rounds would throw away most of what was learnt.
-    assert (losses(trained(20, states.params, 1)[1]) < 1.25 * losses(states)).all()
+    # The full step from the first round would throw away far more of what was learnt.
+    harm = losses(trained(20, states.params, 1)[1]) - losses(states)
+    monkeypatch.setattr("deepgames.players.balls.FIRST_PACE", 1.0)
+    full_harm = losses(trained(20, states.params, 1)[1]) - losses(states)
+    assert (harm < full_harm / 5).all() and (harm < y.var() / 100).all()
     one = jax.tree.map(lambda values: values[1], states)
     sets, weights = game.action_sets(one), game.roster(one).split(one.params)
     assert all(np.linalg.norm(weights[n], axis=0).max() <= sets[n].radius * 1.00001 for n in sets)
