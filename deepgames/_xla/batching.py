@@ -79,8 +79,10 @@ def _is_safe_to_batch(program: Program) -> bool:
         name, inner = eqn.primitive.name, list(core.jaxprs_in_params(eqn.params))
         if name == "custom_vmap_call":
             continue
-        is_branch = name == "cond" and eqn.params.get("branches_platforms") is None
-        if is_branch and function_name(inner[0]) != _not_due.__name__:
+        if platforms := eqn.params.get("branches_platforms"):
+            # `one_at_a_time` leaves this once it has been batched. Only the CPU can deadlock.
+            inner = [inner[platforms.index(("cpu",))]] if ("cpu",) in platforms else inner
+        elif name == "cond" and function_name(inner[0]) != _not_due.__name__:
             return False
         if name in _FACTORISATIONS or not all(map(_is_safe_to_batch, inner)):
             return False

@@ -82,6 +82,7 @@ def test_a_deep_models_step_has_few_more_operations_than_optaxs_adamw():
     assert sleeping.count("stablehlo.") <= 1.5 * plain.count("stablehlo.")
     # One call for all the 768-wide layers of attention, one for those up, and one for those down.
     assert len(re.findall(r"custom_call @\w*potrf|stablehlo.cholesky", nprop)) <= 3
+    assert re.search(r"(potrf|cholesky).*tensor<48x1x1x768x768xf32>", nprop)  # and not in a loop
 
 
 @pytest.mark.parametrize("rule", [dg.nprop_optimiser, dg.players.muon, dg.players.soap])
