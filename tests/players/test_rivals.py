@@ -1,5 +1,7 @@
 """The plain optimisers against NumPy loops, and the matrices that they find in models."""
 
+import re
+
 import flax.linen as nn
 import jax
 import jax.numpy as jnp
@@ -8,7 +10,6 @@ import optax
 import pytest
 
 import deepgames as dg
-from deepgames._xla.jaxprs import operations
 from deepgames.network.stock.resnet import ResNet
 from deepgames.network.stock.transformer import Transformer
 from deepgames.players.plain import kernels_of
@@ -222,10 +223,10 @@ def test_soap_under_vmap_is_the_same_and_factorises_single_matrices_in_a_loop(x6
     together = jax.jit(jax.vmap(run))(rates, scales)
     for name, alone in jax.jit(run)(rates[1], scales[1]).items():
         np.testing.assert_allclose(together[name][1], alone, atol=1e-7)
-    program = jax.make_jaxpr(jax.vmap(run))(rates, scales)
-    assert {"qr", "eigh"} <= set(operations(program))
-    lines = [line for line in str(program).splitlines() if " = eigh[" in line or " = qr[" in line]
-    assert lines and all("f64[4,4]" in line or "f64[3,3]" in line for line in lines)
+    program = jax.jit(jax.vmap(run)).trace(rates, scales).lower(lowering_platforms=("cpu",))
+    calls = re.findall(r"@lapack_d(syevd|geqrf).* : \(tensor<(\w+)xf64>", program.as_text())
+    assert {name for name, _ in calls} == {"syevd", "geqrf"}
+    assert {shape for _, shape in calls} == {"4x4", "3x3"}
 
 
 @pytest.mark.slow
