@@ -16,8 +16,6 @@ from threadpoolctl import threadpool_limits
 import deepgames as dg
 
 WORK: dict[str, Callable[[], Contestant]] = {
-    "784-1024-1024-10": lambda: game(Mlp((1024, 1024)), optax.adam(1e-3), noise(16, 100, 784)),
-    "784-512-512-512-512-10": lambda: game(Mlp((512,) * 4), optax.adam(1e-3), noise(16, 100, 784)),
     "784-128-10": lambda: game(Mlp((128,)), optax.adam(1e-3), noise(128, 32, 784)),
     "mnist-rm": lambda: game(
         Mlp((256, 256)), dg.players.regret_matching(dg.L1Ball(10.0)), noise(32, 100, 784)
@@ -29,12 +27,7 @@ WORK: dict[str, Callable[[], Contestant]] = {
 }
 # For each form: its work, the function in deepgames that applies it, and a plain one in its place.
 FORMS = {
-    "early choice": ("784-1024-1024-10", "_xla.in_place._chooses_early", lambda: False),
-    "unmasked stores": (
-        "784-512-512-512-512-10",
-        "_xla.in_place._against_masked_stores",
-        lambda old: old,
-    ),
+    "early choice": ("784-128-10", "_xla.in_place._chooses_early", lambda: False),
     "ordering": ("784-128-10", "game.rules.not_before", lambda earlier, tree: tree),
     "columns": (
         "mnist-rm",

@@ -33,15 +33,8 @@ def idles_on_zero(function: Callable[[PyTree, Array], PyTree]) -> Callable[[PyTr
     return jax.jit(marked)
 
 
-def _against_masked_stores(old: Array) -> Array:
-    """LLVM would turn a choice of `old` into a masked store, which is slow on AMD's processors."""
-    return jnp.where(old - old == 1, 0, old)  # which is never true
-
-
 def _select(is_awake: Array, new: Array, old: Array) -> Array:
     is_key = jnp.issubdtype(old.dtype, jax.dtypes.prng_key)
-    if jax.default_backend() == "cpu" and old.ndim and jnp.issubdtype(old.dtype, jnp.floating):
-        old = _against_masked_stores(old)
     return jnp.where(is_awake, new if is_key else jnp.asarray(new, old.dtype), old)
 
 
