@@ -1,5 +1,6 @@
 """What every command sets up first: the cache of compilations, and any other hosts."""
 
+import importlib.util
 import ipaddress
 import os
 import socket
@@ -13,7 +14,20 @@ from deepgames.cli import display
 MAX_BYTES = 2**30
 
 
+def _quieten_cached_programs() -> None:
+    """JAX 0.10.1 logs a false error, a page long, for each CPU program that comes from the cache.
+
+    It takes two of the compiler's preferences for features that the processor lacks. XLA's logs
+    have no finer switch than their level, so they stay on where an accelerator is installed.
+    """
+    has_accelerator = any(map(importlib.util.find_spec, ["jax_plugins", "libtpu"]))
+    is_chosen = "JAX_LOGGING_LEVEL" in os.environ
+    if jax.__version__ == "0.10.1" and not has_accelerator and not is_chosen:
+        jax.config.update("jax_logging_level", "CRITICAL")
+
+
 def use_compilation_cache() -> None:
+    _quieten_cached_programs()
     if "JAX_COMPILATION_CACHE_DIR" not in os.environ:
         jax.config.update("jax_compilation_cache_dir", str(user_cache_path("deepgames") / "xla"))
         jax.config.update("jax_persistent_cache_min_compile_time_secs", 0.2)

@@ -50,11 +50,12 @@ def test_the_cache_keeps_to_its_size_and_survives_an_entry_that_was_cut_short(tm
     def compile_and_list(may_warn=False):
         done = subprocess.run([sys.executable, "-c", COMPILE], env=settings, capture_output=True)
         assert done.stdout == b"[0. 1. 2.]\n", done.stderr
-        assert may_warn or b"Warning" not in done.stderr, done.stderr
+        assert may_warn or not done.stderr, done.stderr
         return list(folder.glob("*-cache"))
 
     (folder := tmp_path / "deepgames" / "xla").mkdir(parents=True)
     (old := folder / "written-with-no-limit-cache").write_bytes(bytes(60_000))
     (entry,) = compile_and_list()
+    assert compile_and_list() == [entry]  # which is read back in silence
     os.truncate(entry, entry.stat().st_size // 2)
     assert compile_and_list(may_warn=True) == [entry] != [old]
