@@ -20,7 +20,6 @@ from deepgames.units.layout import NORMALISATION, LayerEntry, Matrix
 from deepgames.units.ledger import OwnBall
 from deepgames.units.player import Player, Rule, describe_early
 from deepgames.units.scopes import layer_player
-from deepgames.units.stacks import Leaves
 from deepgames.units.sums import wide
 from deepgames.units.trees import OptState
 
@@ -90,23 +89,24 @@ class Pace(NamedTuple):
     rounds: Array
     share: Array
     evidence: Array  # a running sum of <g, first weights - weights>
-    first: Leaves
+    first: list[Array]  # the first weights, by stack
 
     @staticmethod
-    def start(weights: Leaves) -> "Pace":
+    def start(weights: list[Array]) -> "Pace":
         share = jnp.asarray(FIRST_PACE, jnp.result_type(float))
         first = jax.tree.map(jnp.copy, weights)  # so that both can be donated
         return Pace(jnp.zeros((), jnp.int32), share, jnp.zeros_like(share), first)
 
-    def after(self, grads: Leaves, weights: Leaves, rounds: int | Array) -> tuple[Array, "Pace"]:
+    def after(
+        self, grads: list[Array], weights: list[Array], rounds: int | Array
+    ) -> tuple[Array, "Pace"]:
         """This round's stride, in a run of so many `rounds`, and the next state."""
 
         def slope_back(g: Array, first: Array, w: Array) -> Array:
             return jnp.sum(g * (first.astype(wide(w.dtype)) - w))
 
         # If going back to the first weights would lead uphill, we have not yet gone far enough.
-        slopes = jax.tree.leaves(jax.tree.map(slope_back, grads, self.first, weights))
-        slope = jnp.asarray(sum(slopes), self.share.dtype)
+        slope = jnp.asarray(sum(map(slope_back, grads, self.first, weights)), self.share.dtype)
         evidence = MEMORY * self.evidence + slope
         share = jnp.where((slope >= 0) & (evidence >= 0), GROWTH * self.share, self.share)
         full = jnp.minimum(1 / jnp.sqrt(rounds), LONGEST_STRIDE)

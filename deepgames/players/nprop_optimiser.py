@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 
 import jax.numpy as jnp
 import optax
+from jax import Array
 
 from deepgames.players import balls
 from deepgames.players.balls import Ball, Pace, adams_ball, in_a_ball, momentum_for
@@ -21,6 +22,7 @@ from deepgames.units.layout import EVERY_OTHER_LAYER, LayerEntry, Roster, roster
 from deepgames.units.player import Player
 from deepgames.units.population import PopulationState, population
 from deepgames.units.scopes import layer_player
+from deepgames.units.stacks import stacks_of
 from deepgames.units.trees import OptState, Params, Updates
 
 _ABOUT = Description("whole", needs=frozenset({"awake", "input_sample"}))
@@ -59,6 +61,11 @@ def _constants(rounds: int | None, given: dict[str, Any]) -> dict[str, Any]:
             f"{name}. To choose that yourself, give learning_rate and leave rounds out."
         )
     return {"weight_decay": 0, "momentum": momentum_for(rounds), "b1": 0.7, "b2": 0.95} | given
+
+
+def _by_stack(layers: Roster, tree: Params) -> list[Array]:
+    leaves = layers.group(tree)
+    return [stack.matrices(leaves) for stack in stacks_of(layers.values(), lambda _: None)]
 
 
 class UntunedState(NamedTuple):
@@ -188,7 +195,7 @@ def nprop_optimiser(
         layers = roster(params, layout=reading)
         state = players(layers).init(params)
         if rounds is not None:
-            state = UntunedState(Pace.start(layers.group(params)), state)
+            state = UntunedState(Pace.start(_by_stack(layers, params)), state)
         return DescribedState.of(state, {EVERY_OTHER_LAYER: _ABOUT})
 
     def update(
@@ -205,7 +212,8 @@ def nprop_optimiser(
         if rounds is None:
             updates, after = players(layers).update(grads, before, params, **extra)
             return updates, rewrapped(after, state)
-        extra["stride"], pace = before.pace.after(layers.group(grads), layers.group(params), rounds)
+        g, w = _by_stack(layers, grads), _by_stack(layers, params)
+        extra["stride"], pace = before.pace.after(g, w, rounds)
         updates, after = players(layers).update(grads, before.players, params, **extra)
         return updates, rewrapped(UntunedState(pace, after), state)
 
