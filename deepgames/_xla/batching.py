@@ -65,7 +65,7 @@ def one_at_a_time(factorise: Callable[..., PyTree]) -> Callable[..., PyTree]:
         pairs = zip(arrays, is_batched, strict=True)
         results = jax.lax.platform_dependent(
             *(v if has_axis else jnp.broadcast_to(v, (size, *v.shape)) for v, has_axis in pairs),
-            cpu=lambda *each: jax.lax.map(lambda own: guarded(*own), each),
+            cpu=lambda *each: jax.lax.map(lambda one: guarded(*one), each),
             default=jax.vmap(factorise),
         )
         return results, jax.tree.map(lambda _: True, results)

@@ -86,18 +86,21 @@ def convolution_by(product: Callable[[Array, Array], Array]) -> Callable[..., Ar
 
 def bind_for_a_scan(eqn: Equation, inputs: Sequence[Array]) -> list[Array]:
     """Run one equation of a traced model, by patches if it is an ordinary convolution."""
-    own = eqn.params
+    given = eqn.params
     if eqn.primitive.name != "conv_general_dilated" or not patches_are_faster():
         return bind(eqn, inputs)
-    if {own["feature_group_count"], own["batch_group_count"], *own["lhs_dilation"]} != {1}:
+    if {given["feature_group_count"], given["batch_group_count"], *given["lhs_dilation"]} != {1}:
         return bind(eqn, inputs)
-    of_x, of_kernel, of_result = own["dimension_numbers"]  # each: batch or outputs, channels, space
+    # Each lists the axis of the batch or the outputs, that of the channels, and those of space.
+    of_x, of_kernel, of_result = given["dimension_numbers"]
     x = jnp.transpose(inputs[0], (of_x[0], *of_x[2:], of_x[1]))
     kernel = jnp.transpose(inputs[1], (*of_kernel[2:], of_kernel[1], of_kernel[0]))
     product = functools.partial(
-        jnp.matmul, precision=own["precision"], preferred_element_type=own["preferred_element_type"]
+        jnp.matmul,
+        precision=given["precision"],
+        preferred_element_type=given["preferred_element_type"],
     )
     result = convolution_by(product)(
-        x, kernel, own["window_strides"], own["padding"], rhs_dilation=own["rhs_dilation"]
+        x, kernel, given["window_strides"], given["padding"], rhs_dilation=given["rhs_dilation"]
     )
     return [jnp.moveaxis(result, range(result.ndim), (of_result[0], *of_result[2:], of_result[1]))]

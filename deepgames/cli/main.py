@@ -5,26 +5,15 @@ import sys
 import textwrap
 from collections.abc import Collection
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, NoReturn
 
 import pandas as pd
 import typer
 
 from deepgames import lab
 from deepgames.cli import display
-from deepgames.cli.common import (
-    AcceptChanges,
-    ConfigName,
-    Folder,
-    Out,
-    Overrides,
-    Plugins,
-    exit_interrupted,
-    plain_errors,
-    show_report,
-)
+from deepgames.cli.failures import plain_errors
 from deepgames.cli.startup import join_hosts, use_compilation_cache
-from deepgames.lab import exporting
 from deepgames.lab.config.catalogue import BUILT_INS, Catalogue
 from deepgames.lab.config.loading import parse_overrides, presets
 from deepgames.lab.data.load import READERS
@@ -32,25 +21,41 @@ from deepgames.lab.predicting import write_predictions
 from deepgames.lab.race.tables import race_tables
 from deepgames.lab.train.placement import is_writer
 
+ConfigName = Annotated[str, typer.Argument(help="A YAML file, or a preset's name.")]
+Folder = Annotated[Path, typer.Argument(help="A run folder.")]
+Overrides = Annotated[list[str] | None, typer.Argument(help="Dotted overrides, as KEY=VALUE.")]
+Out = Annotated[Path | None, typer.Option(help="A new folder. By default, one under runs/.")]
+Plugins = Annotated[
+    list[Path] | None,
+    typer.Option("--plugin", help="A Python file whose functions configs name as stem.function."),
+]
+AcceptChanges = Annotated[
+    bool, typer.Option("--accept-changes", help="Go on though a plugin has changed since the run.")
+]
 WhichCheckpoint = Annotated[
     str, typer.Option(help="Whose weights to use: last, best, or a kept checkpoint's round.")
 ]
 
 
-def export(
-    folder: Folder,
-    out: Annotated[Path, typer.Option(help="A new file, such as model.safetensors.")],
-    checkpoint: WhichCheckpoint = "last",
-) -> None:
-    """Write a run's weights and batch statistics as safetensors, which plain Flax can load."""
-    with plain_errors():
-        display.say(f"The weights are in {exporting.export(folder, out, checkpoint=checkpoint)}")
+app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False)
 
 
-def conclude_race(results: pd.DataFrame) -> None:
+def _exit_interrupted(folder: Path) -> NoReturn:
+    if is_writer():
+        display.say(f"Interrupted. To carry on: deepgames resume {folder}", problem=True)
+    raise typer.Exit(1)
+
+
+def _show_report(*folders: Path, out: Path | None = None, figures: bool = True) -> None:
+    from deepgames.report import write_report  # most commands have no use for it
+
+    display.say(f"The report is {write_report(*folders, out=out, figures=figures)}")
+
+
+def _conclude_race(results: pd.DataFrame) -> None:
     about, folder = results.attrs, Path(results.attrs["folder"])
     if about["status"] == "interrupted":
-        exit_interrupted(folder)
+        _exit_interrupted(folder)
     if is_writer():
         for table in race_tables(results).values():
             display.show_table(table)
@@ -58,60 +63,25 @@ def conclude_race(results: pd.DataFrame) -> None:
         for lines in filter(None, [[about["method"]], about["findings"], notes]):
             display.say("\n".join(lines) + "\n")
         display.say(f"Results are in {folder}")
-        show_report(folder)
+        _show_report(folder)
     raise typer.Exit(0 if results["validation_loss"].notna().any() else 1)
-
-
-def race(
-    config: ConfigName,
-    overrides: Overrides = None,
-    against: Annotated[
-        str | None, typer.Option(help="Rivals, as NAME,NAME: adamw, muon or any other player.")
-    ] = None,
-    trials: Annotated[int | None, typer.Option(help="Trials a player. By default, 12.")] = None,
-    seeds: Annotated[int | None, typer.Option(help="Fresh seeds. By default, 5.")] = None,
-    over: Annotated[
-        list[str] | None, typer.Option(help="Repeat the race for each value, as KEY=A,B,C.")
-    ] = None,
-    out: Out = None,
-    plugins: Plugins = None,
-) -> None:
-    """Tune the config's player and its rivals equally, and compare them on fresh seeds."""
-    with plain_errors():
-        changes = parse_overrides(overrides or [])
-        with display.progress_bar() as advance:
-            results = lab.race(
-                config,
-                against,
-                trials=trials,
-                over=parse_overrides(over or [], grid=True),
-                seeds=seeds,
-                overrides=changes,
-                out=out,
-                plugins=plugins or [],
-                on_progress=advance,
-            )
-        conclude_race(results)
-
-
-app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False)
 
 
 def _conclude(result: lab.Run | pd.DataFrame) -> None:
     if isinstance(result, pd.DataFrame) and "status" in result.attrs:
-        conclude_race(result)
+        _conclude_race(result)
     if isinstance(result, lab.Run):
         folder, statuses = result.folder, {result.summary["status"]}
     else:
         folder, statuses = Path(result.attrs["folder"]), set(result["status"])
     if "interrupted" in statuses:
-        exit_interrupted(folder)
+        _exit_interrupted(folder)
     if is_writer():
         if isinstance(result, lab.Run):
             display.show_run(result)
         else:
             display.show_sweep(result)
-        show_report(folder)
+        _show_report(folder)
     raise typer.Exit(0 if "finished" in statuses else 1)
 
 
@@ -170,7 +140,37 @@ def sweep(
         _conclude(results)
 
 
-app.command()(race)
+@app.command()
+def race(
+    config: ConfigName,
+    overrides: Overrides = None,
+    against: Annotated[
+        str | None, typer.Option(help="Rivals, as NAME,NAME: adamw, muon or any other player.")
+    ] = None,
+    trials: Annotated[int | None, typer.Option(help="Trials a player. By default, 12.")] = None,
+    seeds: Annotated[int | None, typer.Option(help="Fresh seeds. By default, 5.")] = None,
+    over: Annotated[
+        list[str] | None, typer.Option(help="Repeat the race for each value, as KEY=A,B,C.")
+    ] = None,
+    out: Out = None,
+    plugins: Plugins = None,
+) -> None:
+    """Tune the config's player and its rivals equally, and compare them on fresh seeds."""
+    with plain_errors():
+        changes = parse_overrides(overrides or [])
+        with display.progress_bar() as advance:
+            results = lab.race(
+                config,
+                against,
+                trials=trials,
+                over=parse_overrides(over or [], grid=True),
+                seeds=seeds,
+                overrides=changes,
+                out=out,
+                plugins=plugins or [],
+                on_progress=advance,
+            )
+        _conclude(results)
 
 
 @app.command()
@@ -204,7 +204,7 @@ def certify(
             certificate = lab.certify(folder, changes, plugins=plugins or [], accept_changes=accept)
         display.say("\n\n".join(certificate["sentences"]))
         display.say(f"\nEvery unit's figures are in {folder / 'certificate.json'}")
-        show_report(folder, figures=False)
+        _show_report(folder, figures=False)
 
 
 @app.command()
@@ -214,7 +214,7 @@ def report(
 ) -> None:
     """Write the report of a run, a sweep or a race, or compare several runs and sweeps."""
     with plain_errors():
-        show_report(*folders, out=out)
+        _show_report(*folders, out=out)
 
 
 @app.command()
@@ -248,7 +248,15 @@ def predict(
             os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
 
 
-app.command()(export)
+@app.command()
+def export(
+    folder: Folder,
+    out: Annotated[Path, typer.Option(help="A new file, such as model.safetensors.")],
+    checkpoint: WhichCheckpoint = "last",
+) -> None:
+    """Write a run's weights and batch statistics as safetensors, which plain Flax can load."""
+    with plain_errors():
+        display.say(f"The weights are in {lab.export(folder, out, checkpoint=checkpoint)}")
 
 
 @app.command("list")

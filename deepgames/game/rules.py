@@ -133,7 +133,9 @@ def links_of(game: Rules, state: GameState) -> Links:
     if game.in_turn and assignment.is_one_whole:
         raise ValueError(NOT_IN_TURN)
     sets = agreed_sets(assignment, game.within, layers)
-    watched = {n: own for n, own in sets.items() if not assignment.descriptions[n].stays_within}
+    watched = {
+        n: chosen for n, chosen in sets.items() if not assignment.descriptions[n].stays_within
+    }
     return optax.named_chain(
         ("ledger", track_regret(within=sets, layout=state.division)),
         *((f"tracker{place}", link) for place, link in enumerate(game.track)),
@@ -207,7 +209,9 @@ def move_in_turn(
             views[name] = now, look(now, name)
         grads, awake = as_one_round(layers, views)
         by_field = {field: getattr(observed.seen, field) for field in Seen._fields}
-        seen = {f: {n: getattr(views[n][1].seen, f)[n] for n in own} for f, own in by_field.items()}
+        seen = {
+            f: {n: getattr(views[n][1].seen, f)[n] for n in names} for f, names in by_field.items()
+        }
         so_far = observed.replace(grads=grads, awake=awake, seen=Seen(**seen))
         moved = move_at_once(chain, state, so_far)
         groups = layers.group(now.params) | {name: layers.group(moved.params)[name]}

@@ -20,8 +20,8 @@ from deepgames.lab.config.plugins import naming
 from deepgames.lab.data.arrays import write_npz
 from deepgames.lab.store.folder import LOCK, read_summary, refuse_existing
 from deepgames.lab.store.history import require_tensorboard
-from deepgames.lab.store.origins import keep_origins, load_origins
 from deepgames.lab.store.reopening import require_changeable, with_kept_data
+from deepgames.lab.store.weight_files import keep_origins, load_origins
 from deepgames.lab.train.grouping import Family, families
 from deepgames.lab.train.launch import held, new_folder, play_all, recover
 from deepgames.lab.train.loop import OnProgress

@@ -38,7 +38,11 @@ def _groups(layer: LayerEntry) -> int:
 
 def _with_every_sample(seen: Seen, hidden: dict[str, LayerEntry]) -> Seen:
     """A sample of zeros leaves a layer's X as it began, the identity."""
-    blind = {n: jnp.zeros((1, own.size)) for n, own in hidden.items() if n not in seen.input_sample}
+    blind = {
+        name: jnp.zeros((1, layer.size))
+        for name, layer in hidden.items()
+        if name not in seen.input_sample
+    }
     if blind:
         warnings.warn(
             f"NProp cannot see the inputs of {', '.join(map(repr, blind))}, so it does not whiten "

@@ -151,7 +151,8 @@ def _inners(stack: Stack, a: Array, b: Array) -> Array:
 
     def of_a_layer(a: Matrix, b: Matrix) -> Array:
         pairs = (
-            [own[cut].astype(wide(own.dtype)) for own in (a, b)] for cut in stack.layers[0].cuts
+            [matrix[cut].astype(wide(matrix.dtype)) for matrix in (a, b)]
+            for cut in stack.layers[0].cuts
         )
         parts = [x[0] * y[0] if len(x) == 1 else inner(x, y) for x, y in pairs]
         return sum(parts[1:], parts[0])
@@ -162,8 +163,8 @@ def _inners(stack: Stack, a: Array, b: Array) -> Array:
 def _packed(stacks: Sequence[Stack], figures: Sequence[Array]) -> Array:
     """Several figures for each unit, from [figures, layers, units] by stack to [figures, all]."""
     by_layer: dict[str, Array] = {}
-    for stack, own in zip(stacks, figures, strict=True):
-        parts = jnp.split(own.reshape(len(own), -1), len(stack.layers), axis=1)
+    for stack, of_stack in zip(stacks, figures, strict=True):
+        parts = jnp.split(of_stack.reshape(len(of_stack), -1), len(stack.layers), axis=1)
         by_layer.update(zip(stack.names, parts, strict=True))
     return packed(by_layer)
 
@@ -231,8 +232,8 @@ def _entered(ledger: LedgerState, now: _Round) -> LedgerState:
     sums = only_if(clock >= SETTLE_EVERY, lambda sums: [s.add(jnp.zeros(())) for s in sums], sums)
     return LedgerState(
         {
-            stack.name: stack.kept(page._replace(gradients=own))
-            for stack, page, own in zip(stacks, pages, sums, strict=True)
+            stack.name: stack.kept(page._replace(gradients=total))
+            for stack, page, total in zip(stacks, pages, sums, strict=True)
         },
         ledger.rounds + awake.astype(jnp.int32),
         ledger.played.add(losses),
@@ -316,7 +317,9 @@ def track_regret(
             for name, layer in layers.items()
         }
         pages = {}
-        for stack in stacks_of(layers.values(), lambda own: jax.tree.structure(notes[own.name])):
+        for stack in stacks_of(
+            layers.values(), lambda layer: jax.tree.structure(notes[layer.name])
+        ):
             shape = *stack.axes, stack.layers[0].size, stack.layers[0].units
             page = Page(Sum.zeros(shape, stack.layers[0].dtype), *stack.join(notes))
             pages[stack.name] = stack.kept(page)
@@ -373,14 +376,14 @@ def _is_boxed(node: object) -> bool:
 
 def accounts(state: Tracked) -> dict[str, Account]:
     """The accounts of every ledger in `state`; `optax.partition` can make several."""
-    ledgers = find_states(state, LedgerState)
+    ledgers = _unboxed(find_states(state, LedgerState))
     if not ledgers:
         raise ValueError("This state has no ledger. Put dg.track_regret() first in the chain.")
-    each = [ledger.by_layer() for ledger in _unboxed(ledgers)]
-    merged = {name: account for own in each for name, account in own.items()}
+    each = [ledger.by_layer() for ledger in ledgers]
+    merged = {name: account for found in each for name, account in found.items()}
     if len(merged) < sum(map(len, each)):
         raise ValueError("Two ledgers track the same layer. Keep one dg.track_regret() for it.")
-    for name, ball in own_balls(state, _unboxed(ledgers)[0].rounds.ndim - 1).items():
+    for name, ball in own_balls(state, ledgers[0].rounds.ndim - 1).items():
         if name in merged and merged[name].within is None:
             merged[name] = merged[name].judged_in(ball)
     return merged

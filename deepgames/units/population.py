@@ -97,28 +97,30 @@ def _move_units(
     cuts: list[slice],
     is_grouped: bool,
 ) -> tuple[list[Matrix], OptState]:
-    own_axes, extra = {"key": 0, "deltas": -1}, dict(extra)
+    unit_axis, extra = {"key": 0, "deltas": -1}, dict(extra)
     for name in set(SIGNALS) & set(extra) if is_grouped else ():
         groups, each = len(extra[name]), len(awake) // len(extra[name])
         if name == "deltas":
             extra[name] = jnp.moveaxis(extra[name], 0, 1).reshape(-1, len(awake))
         else:
-            extra[name], own_axes[name] = extra[name][jnp.arange(groups).repeat(each)], 0
-    own = {name: extra[name] for name in own_axes if name in extra}
-    if "key" in own:
-        own["key"] = jax.random.split(own["key"], len(awake))
+            extra[name], unit_axis[name] = extra[name][jnp.arange(groups).repeat(each)], 0
+    by_unit = {name: extra[name] for name in unit_axis if name in extra}
+    if "key" in by_unit:
+        by_unit["key"] = jax.random.split(by_unit["key"], len(awake))
 
     def move(
-        g: Array, old: OptState, w: Array | None, is_awake: Array, own: dict[str, Array]
+        g: Array, old: OptState, w: Array | None, is_awake: Array, by_unit: dict[str, Array]
     ) -> tuple[list[Array], OptState]:
-        return move_if_awake(lambda s: player.update(g, s, w, **(extra | own)), old, is_awake, cuts)
+        return move_if_awake(
+            lambda s: player.update(g, s, w, **(extra | by_unit)), old, is_awake, cuts
+        )
 
     # `optax.tree.set` puts one number in place of every unit's.
     state = jax.tree.map(lambda v: v if jnp.ndim(v) else jnp.broadcast_to(v, awake.shape), state)
     axes = unit_axes(state)
-    in_axes = (1, axes, 1, 0, {name: own_axes[name] for name in own})
+    in_axes = (1, axes, 1, 0, {name: unit_axis[name] for name in by_unit})
     moves = move_units(move, in_axes, (1, axes), description.by_columns)
-    return moves(grads, state, weights, awake, own)
+    return moves(grads, state, weights, awake, by_unit)
 
 
 def _move_layer(
@@ -143,24 +145,24 @@ def _signals_for(
     layer: LayerEntry, description: Description, seen: Seen | None, extra: Mapping[str, Any]
 ) -> dict[str, Array]:
     """Of what was seen of a layer, only what its player asks for."""
-    name, own = layer.name, {}
+    name, signals = layer.name, {}
     for key in SIGNALS:
         asks = seen is not None and key in description.needs | description.takes
         if name in (by_layer := extra.get(key) or (getattr(seen, key) if asks else {})):
-            own[key] = _for_the_rows_of(layer, key, by_layer[name])
+            signals[key] = _for_the_rows_of(layer, key, by_layer[name])
         elif key in description.needs:
             raise ValueError(
                 f"The player of layer {name!r} needs {key}=, which it was not given. Call "
                 f"reading.observe(..., needs=tx), and pass seen=. An embedding, a normalisation or "
                 f"a layer that was not read has none, and needs another player."
             )
-    if (of_all := own.keys() - {"input_sample"}) and is_accumulating():
+    if (of_all := signals.keys() - {"input_sample"}) and is_accumulating():
         raise ValueError(
             f"The player of layer {name!r} uses {min(of_all)}=, but optax.MultiSteps passes on "
             f"only those of the last batch. Scan over the batches and call dg.merge_seen, or give "
             f"a game accumulate=."
         )
-    return own
+    return signals
 
 
 def _for_the_rows_of(layer: LayerEntry, key: str, values: Array) -> Array:
@@ -220,15 +222,15 @@ def _move_alike(
         signals: dict[str, Array],
         number: Array,
     ) -> tuple[list[Matrix], OptState]:
-        own = shown.keywords | signals
-        if (key := own.pop("key", None)) is not None:
-            own["key"] = jax.random.fold_in(key, number)
+        keywords = shown.keywords | signals
+        if (key := keywords.pop("key", None)) is not None:
+            keywords["key"] = jax.random.fold_in(key, number)
         if description.scope == "whole":
             grads, weights = jax.tree.map(lambda v: as_subtree(layer, layer.from_matrix(v)), (g, w))
-            steps, after = tx.update(grads, old, weights, **own)
+            steps, after = tx.update(grads, old, weights, **keywords)
             return [leaf.as_rows(steps[leaf.role]) for leaf in layer.leaves], after
         matrix = None if w is None else _widened(w)
-        given = tx, description, _widened(g), old, matrix, awake, own, layer.cuts
+        given = tx, description, _widened(g), old, matrix, awake, keywords, layer.cuts
         if description.scope == "layer":
             return _move_layer(*given)
         return _move_units(*given, shown.is_seen and any(v.ndim == 3 for v in signals.values()))
@@ -251,14 +253,14 @@ def _move_stack(
 ) -> tuple[Leaves, OptState]:
     """Layers of one shape may still be shown signals of different shapes, and then move apart."""
     parts = stacks_of(
-        stack.layers, lambda own: str(jax.tree.map(jnp.shape, shown.signals[own.name]))
+        stack.layers, lambda layer: str(jax.tree.map(jnp.shape, shown.signals[layer.name]))
     )
     if len(parts) == 1:
         return _move_alike(stack, assignment, state, shown)
     moves, before, after = dict[str, Sequence[Array]](), unstacked({"": stack.kept(state)}), {}
     for part in parts:
-        own, moved = _move_alike(part, assignment, part.join(before), shown)
-        moves |= own
+        steps, moved = _move_alike(part, assignment, part.join(before), shown)
+        moves |= steps
         after[part.name] = part.kept(moved)
     return moves, stack.join(unstacked(after))
 
@@ -274,10 +276,14 @@ def population(player: Players, layout: Layout | None) -> optax.GradientTransfor
         stacks = _stacks(layers, assignment)
 
         def start(weights: Leaves) -> dict[str, OptState]:
-            return {own.name: own.kept(_start_stack(own, assignment, weights)) for own in stacks}
+            return {
+                stack.name: stack.kept(_start_stack(stack, assignment, weights)) for stack in stacks
+            }
 
         weights = layers.group(params)
-        sizes = {name: size_in_bytes(own) for name, own in jax.eval_shape(start, weights).items()}
+        sizes = {
+            name: size_in_bytes(state) for name, state in jax.eval_shape(start, weights).items()
+        }
         largest = max(sizes, key=sizes.__getitem__, default="")
         advice = f"Most is in layer {largest!r}: narrow it, or give it a lighter player."
         require_device_memory(
@@ -306,16 +312,16 @@ def population(player: Players, layout: Layout | None) -> optax.GradientTransfor
             None if params is None else layers.group(params),
             who_is_awake(layers, updates, told_awake(awake, seen, layout, layers)),
             {
-                n: _signals_for(layers[n], own, seen, extra)
-                for n, own in assignment.descriptions.items()
+                n: _signals_for(layers[n], about, seen, extra)
+                for n, about in assignment.descriptions.items()
             },
             {key: value for key, value in extra.items() if key not in SIGNALS},
             is_seen=seen is not None,
         )
         moves, states = dict[str, Sequence[Array]](), {}
         for stack, old in opened(state.layers, layers):
-            own, after = _move_stack(stack, assignment, old, shown)
-            moves |= own
+            steps, after = _move_stack(stack, assignment, old, shown)
+            moves |= steps
             states[stack.name] = stack.kept(after)
         return layers.ungroup(moves), PopulationState(states)
 
@@ -325,7 +331,9 @@ def population(player: Players, layout: Layout | None) -> optax.GradientTransfor
 def require_fit_for(assignment: Assignment, params: Params) -> None:
     """Try each unit's rule again, now that the weights' names are known."""
     by_unit = [
-        assignment.players[n] for n, own in assignment.descriptions.items() if own.scope == "unit"
+        assignment.players[n]
+        for n, about in assignment.descriptions.items()
+        if about.scope == "unit"
     ]
     for rule in {id(rule): rule for rule in by_unit}.values():
         require_fit(rule, "unit", params)
@@ -369,8 +377,8 @@ def per_unit(
         assignment = assign_players(for_the_part(player, layers, layout), layers, params)
         require_fit_for(assignment, params)
         descriptions = {
-            name: dataclasses.replace(own, scope="whole", needs=own.needs | {"awake"})
-            for name, own in assignment.descriptions.items()
+            name: dataclasses.replace(about, scope="whole", needs=about.needs | {"awake"})
+            for name, about in assignment.descriptions.items()
         }
         return DescribedState.of(players.init(params), descriptions)
 

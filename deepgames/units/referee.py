@@ -80,7 +80,9 @@ def referee(within: Sets, *, layout: Layout | None = None) -> optax.GradientTran
     ) -> tuple[Updates, OptState]:
         layers = roster(updates, layout=layout)
         groups, weights = layers.group(updates), layers.group(params)
-        sets = {n: own for n, own in sets_by_layer(within, layers).items() if own is not None}
+        sets = {
+            n: chosen for n, chosen in sets_by_layer(within, layers).items() if chosen is not None
+        }
         bound = [layers[name] for name in sets]
         for stack in stacks_of(bound, lambda layer: id(sets[layer.name])):
             correct = stack.map(functools.partial(_correct, sets[stack.name]))

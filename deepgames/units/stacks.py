@@ -41,7 +41,7 @@ def grouped(items: Iterable[T], key: Callable[[T], Hashable]) -> list[list[T]]:
 
 def _stacked(*arrays: Array) -> Array:
     """As `jnp.stack`, which takes an operation for each array."""
-    joined = jax.lax.concatenate([jnp.atleast_1d(own) for own in arrays], 0)
+    joined = jax.lax.concatenate([jnp.atleast_1d(array) for array in arrays], 0)
     return joined.reshape(len(arrays), *jnp.shape(arrays[0]))
 
 
@@ -105,9 +105,9 @@ class Stack:
         """Each layer's leaves, from the rows of `matrices` that are cut out for each."""
         count, by_role = len(self.layers), []
         for at, block in enumerate(blocks):
-            own = [layer.leaves[at] for layer in self.layers]
-            block = block.reshape(count, own[0].rows, own[0].units)
-            by_role.append(from_matrices(own, block, [1] * count))
+            leaves = [layer.leaves[at] for layer in self.layers]
+            block = block.reshape(count, leaves[0].rows, leaves[0].units)
+            by_role.append(from_matrices(leaves, block, [1] * count))
         return {name: [each[at] for each in by_role] for at, name in enumerate(self.names)}
 
     def map(self, function: Callable[..., T]) -> Callable[..., T]:
@@ -127,7 +127,7 @@ def stacks_of(layers: Iterable[LayerEntry], alike: Callable[[LayerEntry], Hashab
 
     # By name, so that a stored state does not depend on the order in which layers were found.
     in_order = sorted(layers, key=lambda layer: layer.name)
-    return [Stack(tuple(own)) for own in grouped(in_order, key)]
+    return [Stack(tuple(group)) for group in grouped(in_order, key)]
 
 
 def opened(
@@ -137,7 +137,7 @@ def opened(
     found = []
     for name, state in states.items():
         names, state = (state.names, state.inner) if isinstance(state, Stacked) else ([name], state)
-        found.append((Stack(tuple(layers.layer(own) for own in names)), state))
+        found.append((Stack(tuple(layers.layer(layer) for layer in names)), state))
     return found
 
 
@@ -148,9 +148,9 @@ def unstacked(states: Mapping[str, PyTree[Array]], axis: int = 0) -> dict[str, P
         if not isinstance(state, Stacked):
             found[name] = state
             continue
-        for at, own in enumerate(state.names):
+        for at, layer in enumerate(state.names):
             index = (slice(None),) * axis + (at,)
-            found[own] = jax.tree.map(lambda values, index=index: values[index], state.inner)
+            found[layer] = jax.tree.map(lambda values, index=index: values[index], state.inner)
     return dict(sorted(found.items()))
 
 

@@ -32,9 +32,9 @@ def read_weights(
         return params
     layers = roster(params, layout=layout_of(state, layout))
     groups = layers.group(params)
-    for name, own in (item for each in populations for item in each.by_layer().items()):
+    for name, of_layer in (item for each in populations for item in each.by_layer().items()):
         layer = layers.layer(name)
-        for kept in find_states(own, kind)[:1]:
+        for kept in find_states(of_layer, kind)[:1]:
             if sees_a_tree(kept):
                 subtree = read(kept, as_subtree(layer, groups[name]))
                 groups[name] = [subtree[leaf.role] for leaf in layer.leaves]

@@ -12,7 +12,7 @@ import pytest
 import typer
 
 from deepgames import lab
-from deepgames.cli.common import plain_errors
+from deepgames.cli.failures import plain_errors
 from deepgames.lab.config.catalogue import Catalogue
 from deepgames.lab.predicting import write_predictions
 from deepgames.lab.store.folder import write_whole

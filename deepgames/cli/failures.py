@@ -1,31 +1,16 @@
-"""What the commands share: their arguments, and how they fail."""
+"""How a command fails: with one plain message, unless the fault is ours."""
 
 import contextlib
 import logging
 import re
 import sys
 from collections.abc import Iterator
-from pathlib import Path
-from typing import Annotated, NoReturn
 
 import typer
 
 from deepgames import lab
 from deepgames.cli import display
 from deepgames.lab.config.bad_input import message_of, users_line
-from deepgames.lab.train.placement import is_writer
-
-ConfigName = Annotated[str, typer.Argument(help="A YAML file, or a preset's name.")]
-Folder = Annotated[Path, typer.Argument(help="A run folder.")]
-Overrides = Annotated[list[str] | None, typer.Argument(help="Dotted overrides, as KEY=VALUE.")]
-Out = Annotated[Path | None, typer.Option(help="A new folder. By default, one under runs/.")]
-Plugins = Annotated[
-    list[Path] | None,
-    typer.Option("--plugin", help="A Python file whose functions configs name as stem.function."),
-]
-AcceptChanges = Annotated[
-    bool, typer.Option("--accept-changes", help="Go on though a plugin has changed since the run.")
-]
 
 # How XLA, and Python's threads, say that they got no memory.
 _OUT_OF_MEMORY = re.compile("RESOURCE_EXHAUSTED|Out of memory|bad_alloc|can't start new thread")
@@ -70,15 +55,3 @@ def plain_errors() -> Iterator[None]:
             raise  # a fault of ours, whose traceback is worth reporting
         display.say(f"Error: {found[0]}", problem=True)
         raise typer.Exit(found[1]) from None
-
-
-def exit_interrupted(folder: Path) -> NoReturn:
-    if is_writer():
-        display.say(f"Interrupted. To carry on: deepgames resume {folder}", problem=True)
-    raise typer.Exit(1)
-
-
-def show_report(*folders: Path, out: Path | None = None, figures: bool = True) -> None:
-    from deepgames.report import write_report  # most commands have no use for it
-
-    display.say(f"The report is {write_report(*folders, out=out, figures=figures)}")
