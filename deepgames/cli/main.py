@@ -19,6 +19,7 @@ from deepgames.lab.config.loading import parse_overrides, presets
 from deepgames.lab.data.load import READERS
 from deepgames.lab.predicting import write_predictions
 from deepgames.lab.race.tables import race_tables
+from deepgames.lab.store.results import Criterion
 from deepgames.lab.train.placement import is_writer
 
 ConfigName = Annotated[str, typer.Argument(help="A YAML file, or a preset's name.")]
@@ -64,7 +65,8 @@ def _conclude_race(results: pd.DataFrame) -> None:
             display.say("\n".join(lines) + "\n")
         display.say(f"Results are in {folder}")
         _show_report(folder)
-    raise typer.Exit(0 if results["validation_loss"].notna().any() else 1)
+    judged_by = Criterion.of(dict(results.iloc[0])).column
+    raise typer.Exit(0 if results[judged_by].notna().any() else 1)
 
 
 def _conclude(result: lab.Run | pd.DataFrame) -> None:

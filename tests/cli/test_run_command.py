@@ -177,3 +177,11 @@ def test_an_existing_folder_or_file_is_never_overwritten(out):
     Path("old/summary.json").write_text("precious")
     assert_refused(deepgames("run", "tiny.yaml", "--out", out), "exists already")
     assert [path.read_text() for path in Path("old").iterdir()] == ["precious"]
+
+
+@pytest.mark.slow
+def test_a_race_of_teams_succeeds_though_they_have_no_one_loss():
+    short = "train.rounds=2", "race.lengths=[]", "--trials", "1", "--seeds", "1"
+    result = deepgames("race", "kuhn-poker", *short, "--against", "still", "--out", "race")
+    assert result.exit_code == 0, result.output
+    assert pd.read_csv("race/race.csv")["validation_loss"].isna().all()

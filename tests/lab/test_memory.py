@@ -50,6 +50,15 @@ def test_a_run_whose_activations_do_not_fit_is_refused_and_leaves_no_folder(tmp_
 
 
 @pytest.mark.slow
+def test_nor_does_a_series_of_races(tmp_path, monkeypatch):
+    monkeypatch.setenv("DEEPGAMES_MEMORY_GB", "0.01")
+    fixed = {"race.ranges": {"player.learning_rate": None}}
+    with pytest.raises(lab.BadInput, match="compiled step"):
+        lab.race(CONFIG, "still", over={"seed": [0]}, overrides=fixed, out=tmp_path / "race")
+    assert not (tmp_path / "race").exists()
+
+
+@pytest.mark.slow
 def test_a_sweep_is_cut_into_groups_that_fit_one_gpu_of_eight(monkeypatch):
     members = [prepare(CONFIG, {"seed": seed}, Catalogue()) for seed in range(6)]
     (family,) = families(members)

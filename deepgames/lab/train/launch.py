@@ -1,6 +1,8 @@
 """Launching runs, from the start or from their checkpoints, and playing them to their ends."""
 
 import contextlib
+import os
+import shutil
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 
@@ -41,7 +43,7 @@ def new_folder(out: Path | None, name: str) -> Iterator[Path]:
         except BadInput:
             if is_writer() and not any(folder.rglob("summary.json")):
                 for made in folder.iterdir():
-                    made.unlink()
+                    (shutil.rmtree if made.is_dir() else os.unlink)(made)
                 if not was_there:
                     folder.rmdir()
             raise
