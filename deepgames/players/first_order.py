@@ -1,5 +1,6 @@
 """The plain optimisers that treat every weight alike: AdamW, SGD and two of Adam's relatives."""
 
+import jax
 import jax.numpy as jnp
 import optax
 import optax.contrib
@@ -18,6 +19,7 @@ from deepgames.players.search_space import MOMENTUM, WEIGHT_DECAY, search_space
 from deepgames.units.checks import require_positive, require_rate
 from deepgames.units.player import Player
 from deepgames.units.scopes import whole
+from deepgames.units.trees import OptState, Params, Updates
 
 
 @search_space(b1=MOMENTUM, weight_decay=WEIGHT_DECAY)
@@ -126,7 +128,17 @@ def schedule_free_adamw(
     # optax counts the steps' rounds from 0 and the average's from 1. The authors count both from 1.
     direction = optax.scale_by_rms(b2, eps, eps_in_sqrt=False, bias_correction=True)
     steps = plain(reading, direction, lambda count: rate(count + 1), weight_decay)
-    return whole(optax.contrib.schedule_free(steps, rate, b1))
+    rule = optax.contrib.schedule_free(steps, rate, b1)
+
+    def init(params: Params) -> OptState:
+        if any(jnp.result_type(w).itemsize < 4 for w in jax.tree.leaves(params)):
+            raise ValueError(
+                "schedule_free_adamw keeps its average inside the weights, where 16 bits would "
+                "round its changes away. Keep the weights in float32, and cast them in the model."
+            )
+        return rule.init(params)
+
+    return whole(optax.GradientTransformation(init, rule.update))
 
 
 @search_space(b1=MOMENTUM, weight_decay=WEIGHT_DECAY)
@@ -173,4 +185,10 @@ def prodigy(
         safeguard_warmup=True,
         weight_decay_mask=mask,
     )
-    return on_paths(reading, rule)
+
+    def update(grads: Updates, state: OptState, weights: Params) -> tuple[Updates, OptState]:
+        # optax divides by this sum, which is 0 for as long as every gradient is.
+        grad_sum = jax.tree.map(lambda total: total + 1e-30, state.grad_sum)
+        return rule.update(grads, state._replace(grad_sum=grad_sum), weights)
+
+    return on_paths(reading, optax.GradientTransformation(rule.init, update))

@@ -205,6 +205,13 @@ def test_prodigy_follows_its_authors_rule_on_a_quadratic(x64):
     np.testing.assert_allclose(flat(tree), w, atol=1e-7)
 
 
+def test_prodigy_waits_for_a_gradient_that_is_not_zero():
+    w = jnp.zeros(1)
+    found = played(dg.players.prodigy(dg.read(jnp.vdot, w, w)), w, [w, w + 3])
+    # Its first estimate, times Adam's step in a second round.
+    np.testing.assert_allclose(found, [-1e-6 * np.sqrt(1 - 0.99**2) / (1 - 0.9**2)], rtol=1e-5)
+
+
 def test_a_search_space_names_only_arguments():
     with pytest.raises(ValueError, match="must name arguments.*'beta'"):
         dg.search_space(beta=(0.5, 0.9))(optax.sgd)
@@ -281,6 +288,8 @@ def test_bad_input():
         dg.players.muon(reading)
     with pytest.raises(ValueError, match="b2 must be"):
         dg.players.adamw(reading, b2=1.0)
+    with pytest.raises(ValueError, match="weights in float32"):
+        dg.players.schedule_free_adamw(reading).init(w.astype(jnp.bfloat16))
     for name in dg.players.RIVALS:
         with pytest.raises(ValueError, match="first argument is a reading"):
             getattr(dg.players, name)(0.01)
