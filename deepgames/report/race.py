@@ -67,7 +67,8 @@ def _tuning(trials: pd.DataFrame, styles: Styles, by: Criterion) -> list[Chart]:
 
 def _table(path: Path) -> pd.DataFrame:
     with blame(path, ValueError, OSError):
-        return pd.read_csv(path, converters={"player": str})
+        # In a series, "null" is a key's value.
+        return pd.read_csv(path, converters={"player": str}, keep_default_na=False, na_values=[""])
 
 
 def _leads(results: pd.DataFrame, keys: list[str], styles: Styles) -> list[Chart]:

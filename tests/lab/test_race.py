@@ -326,6 +326,26 @@ def test_a_users_search_space_holds_the_given_value_and_the_config_can_fix_a_num
     assert (home.ranges["player.momentum"].low, home.ranges["player.momentum"].high) == (0.3, 0.98)
 
 
+def test_a_users_player_that_sets_its_own_steps_still_has_its_search_space():
+    @dg.search_space(momentum=(0.5, 0.98))
+    def mine(rounds, momentum=0.9): ...
+
+    catalogue = Catalogue(objects={"player": mine})
+    changes = {"player": {"name": "given.player", "rounds": "rounds"}}
+    home, _ = entrants_of(load_config(CONFIG, changes, catalogue), catalogue, 10)
+    assert home.start == {"player.momentum": 0.9}
+
+
+def test_a_frozen_layer_is_frozen_for_the_rivals_too():
+    changes = {"player": "adamw", "network.0.player": "still", "network.1.player": "ogd_adaptive"}
+    _, rival = entrants_of(load_config(CONFIG, changes, Catalogue()), Catalogue(), 10)
+    assert [layer.get("player", {}).get("name") for layer in rival.config["network"]] == [
+        "still",
+        None,
+    ]
+    assert rival.notes == ["sgd ignores these keys of the config: network.1.player."]
+
+
 @pytest.mark.parametrize("name", players.RULES + players.RIVALS)
 def test_each_of_our_players_can_be_a_rival(name):
     needed = {"epsilon": 1, "gradient_bound": 10, "alpha": 0.1, "player": "regret_matching"}
@@ -361,6 +381,7 @@ def test_each_of_our_players_can_be_a_rival(name):
         ({"race.against": ["theirs.rule"]}, "--plugin theirs.py"),
         ({"train.patience": 2}, "train.patience: a race plays"),
         ({"data.validation": 0.0}, "data.validation"),
+        ({"player": "still", "network.1.player": "sgd"}, "would train the frozen layers"),
         *(
             pytest.param(*case, marks=pytest.mark.slow)
             for case in [

@@ -9,11 +9,13 @@ import pytest
 from scipy import stats
 
 from deepgames import lab
+from deepgames.lab.build.experiment import prepare
+from deepgames.lab.config.catalogue import Catalogue
 from deepgames.lab.config.schema import RaceConfig, Range
 from deepgames.lab.race.scoring import FIGURES, results_table, rounds_to_close
 from deepgames.lab.race.search import Tuner, open_sides
 from deepgames.lab.race.sentences import findings
-from deepgames.lab.race.stages import Outcome
+from deepgames.lab.race.stages import Outcome, Stages
 from deepgames.lab.race.tables import as_latex, as_markdown, race_tables
 from deepgames.lab.store.formatting import sweep_table, with_interval
 
@@ -168,6 +170,38 @@ def test_a_speed_up_is_claimed_only_where_the_losses_differ(seed):
 def test_no_speed_up_is_given_over_a_rival_that_may_need_fewer_rounds_itself():
     own, stalled = (outcome("a", {100: [loss] * 3, 400: [loss] * 3}) for loss in (1.0, 2.0))
     assert results_table([own, stalled], 400).filter(regex="speed_up_by").isna().all(axis=None)
+
+
+def test_a_shorter_schedule_that_diverged_makes_the_speed_up_a_bound():
+    own = outcome("a", {100: [math.inf] * 3, 200: [1.0] * 3, 400: [0.5] * 3}, (4, 4, 4))
+    table = results_table([own, outcome("b", {400: [2.0] * 3})], 400)
+    assert "by rounds is at least 2," in findings(table)[0]
+    assert race_tables(table)["Speeds"].rows[0][1:4] == ["1,600", "at most 200", "at most 800"]
+
+
+@pytest.mark.parametrize("rivals", [["good", "overfits"], ["overfits", "good"]])
+def test_a_speed_up_does_not_depend_on_the_order_of_the_rivals(rivals, tmp_path):
+    curves = {
+        "own": {100: 3.0, 200: 1.0, 400: 0.5},
+        "good": {100: 3.0, 200: 2.5, 400: 1.0},
+        "overfits": {100: 2.5, 200: 1.5, 400: 2.0},
+    }
+
+    def play(entrant, heats, *_):
+        finals = outcome("", {n: [loss] * 3 for n, loss in curves[entrant.label].items()}).finals
+        return [finals[heat.rounds][heat.seed] for heat in heats]
+
+    changes = {"race": {"against": rivals, "seeds": 2, "lengths": [0.25, 0.5]}, "train.rounds": 400}
+    track = SimpleNamespace(play=play, expected=0, require_playable=lambda *_: None)
+    entrants = [
+        SimpleNamespace(label=name, ranges={}, start={}, config={"train": {}})
+        for name in ("own", *rivals)
+    ]
+    outcomes = [Outcome(entrant, tmp_path, []) for entrant in entrants]
+    Stages(prepare("digits", changes, Catalogue()), track, [], lambda: None).play(outcomes)
+    found = results_table(outcomes, 400).set_index("player")["speed_up_by_rounds"]
+    # Half way from 100 rounds to 200, both `own` and `overfits` pass a loss of 2.
+    assert found[["good", "overfits"]].tolist() == pytest.approx([2, 1])
 
 
 def test_seconds_are_only_of_runs_that_took_turns():

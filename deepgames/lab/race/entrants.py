@@ -124,7 +124,7 @@ def _entrant(
         default[f"player.{name}"] = Range(low=rate / REACH, high=rate * REACH)
     values = {".".join(path): value for path, value in flatten(tree).items()}
     values |= {f"player.{name}": value for name, value in arguments.items()}
-    if not sets_its_steps:
+    if not (sets_its_steps and player == "nprop_optimiser"):  # whose space goes with a rate
         default |= _declared(player, catalogue, values)
     is_scheduled = rules.schedule is not None and RATE in default
     is_scheduled = is_scheduled and not _takes_only_a_number(player, catalogue)
@@ -155,12 +155,16 @@ def _is_about_the_player(key: str) -> bool:
 
 
 def _without_own_rules(tree: dict[str, Any]) -> tuple[dict[str, Any], list[str]]:
-    """A config without what it says about how its own player moves, and the keys that said it."""
+    """A config without what it says about how its own player moves, and the keys that said it.
+
+    Frozen layers are part of the problem, so they stay frozen.
+    """
     tree, dropped = copy.deepcopy(tree), []
     layers = {f"network.{at}.": layer for at, layer in enumerate(tree.get("network", ()))}
     layers |= {f"layers.{name}.": layer for name, layer in tree.get("layers", {}).items()}
     for prefix, layer in layers.items():
-        for name in ("player", "within", "protagonist"):
+        is_frozen = layer.get("player", {}).get("name") == "still"
+        for name in () if is_frozen else ("player", "within", "protagonist"):
             if layer.pop(name, None) not in (None, "unit"):
                 dropped.append(prefix + name)
     if not tree.get("teams") and tree["train"].pop("in_turn"):  # teams' turns are part of the game
@@ -211,6 +215,12 @@ def entrants_of(config: Config, catalogue: Catalogue, rounds: int) -> list[Entra
             one.notes.append(f"{label} ignores these keys of the config: {', '.join(dropped)}.")
         found.append(one)
     if any(name.endswith(".player") for name in _without_own_rules(config.as_dict())[1]):
+        if player == "still":
+            raise BadInput(
+                "player: a rival takes the place of `still`, so it would train the frozen layers. "
+                "Make the rule that trains the config's player, and freeze layers under their own "
+                'keys, as in layers: {"*": {player: still}, "*lora*": {}}.'
+            )
         found[0].notes.append(
             "Layers' own players keep their schedules, and have no default range."
         )

@@ -65,12 +65,15 @@ def _interval(name: str, values: np.ndarray) -> dict[str, float]:
 
 
 def _needed(outcome: Outcome, rival: Outcome, rounds: int, end: int = 0) -> tuple[float, bool]:
-    """The rounds to a rival's final loss, and whether even the shortest length tried reached it."""
+    """The rounds to a rival's final loss, and whether that is only an upper bound.
+
+    It is so if the next shorter schedule was not tried, or diverged.
+    """
     if not np.isfinite(targets := rival.losses(rounds)).all():
         return math.nan, False
     gaps = outcome.gaps(targets, end)
-    needed = rounds_to_close(gaps, rounds)
-    return needed, not math.isnan(needed) and not crossing(gaps, rounds)[0]
+    needed, (short, _) = rounds_to_close(gaps, rounds), crossing(gaps, rounds)
+    return needed, not math.isnan(needed) and math.isinf(gaps.get(short, math.inf))
 
 
 def _speed_ups(home: Outcome, rival: Outcome, rounds: int) -> dict[str, float | bool]:

@@ -15,17 +15,17 @@ from deepgames.lab.store.results import Criterion
 def method(rules: RaceConfig, rounds: int | None, by: Criterion) -> str:
     """The races of a series need not have the same `rounds`."""
     length = "" if rounds is None else f" of {counted(rounds, 'round')}"
-    schedule = "Rates were constant."
+    schedule = "rates were constant."
     if rules.schedule is not None:
         schedule = (
-            f"Rates rose over the first {rules.schedule.warmup:.0%} of the rounds, and fell over "
+            f"rates rose over the first {rules.schedule.warmup:.0%} of the rounds, and fell over "
             f"the last {rules.schedule.decay:.0%}, in place of any schedule in the config."
         )
     return (
-        f"Each player had {counted(rules.trials, 'trial')}{length}, or one "
-        f"if it had nothing to tune. The trial with the {by.best} validation {by.name} was run "
-        f"again on "
-        f"{counted(rules.seeds, 'fresh seed')}. {schedule} Figures are means over those seeds, "
+        f"Each player had {counted(rules.trials, 'trial')}{length}, or one if it had nothing to "
+        f"tune. Unless a rule sets its own steps, {schedule} The trial with the {by.best} "
+        f"validation {by.name} was run again on {counted(rules.seeds, 'fresh seed')}. "
+        f"Figures are means over those seeds, "
         f"with 95% intervals. A difference is from the first player, seed by seed. The target is "
         f"the first rival's final validation {by.name}. A speed-up is a rival's rounds or seconds "
         f"over the first player's, to the {by.name} at which that rival ends. Seconds are of "

@@ -12,6 +12,7 @@ import jax
 import numpy as np
 
 from deepgames.lab.build.experiment import Experiment
+from deepgames.lab.config.bad_input import BadInput
 from deepgames.lab.config.schema import RaceConfig
 from deepgames.lab.race.entrants import Entrant
 from deepgames.lab.race.search import Setting, Tuner, best_of
@@ -128,6 +129,7 @@ class Stages:
         for rival in rivals:
             for end in (0, -1, 1) if len(self.seeds) > 1 else (0,):
                 self._find_length(home, rival, end)
+            self._find_length(rival, rival, 0)  # one that overfits needs fewer rounds than it had
             self._find_length(rival, rivals[0], 0)
 
     def _budget(self, outcome: Outcome) -> int:
@@ -136,10 +138,16 @@ class Stages:
     def _tune(self, outcome: Outcome) -> None:
         entrant, settings, budget = outcome.entrant, outcome.settings, self._budget(outcome)
         width = self.width if budget > 1 else 1
-        allows = functools.cache(
-            lambda own: self.track.allows(entrant, self.rounds, width, dict(own))
-        )
-        search = Tuner(entrant.ranges, entrant.start, lambda own: allows(tuple(own.items())))
+
+        @functools.cache
+        def allows(**setting: float) -> bool:
+            try:
+                self.track.require_playable(entrant, self.rounds, width, setting)
+            except BadInput:
+                return False
+            return True
+
+        search = Tuner(entrant.ranges, entrant.start, lambda setting: allows(**setting))
         while (first := len(outcome.trials)) < budget:
             stop, losses = min(first + width, budget), list(map(score, outcome.trials))
             while len(settings) < stop and (setting := search.after(settings, losses)) is not None:
@@ -151,8 +159,8 @@ class Stages:
             if not heats:
                 break
             outcome.trials += self.track.play(entrant, heats, width, self.save)
-        if not outcome.trials:
-            raise self.track.refusal
+        if not outcome.trials:  # every setting was refused, so say why the first was
+            self.track.require_playable(entrant, self.rounds, width, entrant.start)
         self.track.expected -= (budget - len(outcome.trials)) * self.rounds
 
     def _rerun(self, outcome: Outcome, rounds: int, seeds: list[int], width: int) -> None:

@@ -7,7 +7,7 @@ from typing import Any
 
 import pandas as pd
 
-from deepgames.lab.store.formatting import Row, Table, at_least, at_most, number, with_interval
+from deepgames.lab.store.formatting import Row, Table, at_least, bracket, number, with_interval
 from deepgames.lab.store.results import Criterion
 
 _LATEX = {
@@ -35,13 +35,8 @@ def speed_up(row: Row, clock: str) -> str | None:
     low, middle, high = (row.get(f"speed_up_by_{clock}{end}") for end in ("_low", "", "_high"))
     if row["speed_up_may_be_more"] and row["speed_up_by_rounds"] == 1 or row["seeds"] < 2:
         return None  # no other length was played, or no interval can be had
-    interval: str | None
-    if not pd.isna(low) and not pd.isna(high):
-        interval = f"{at_least(low)} to {at_most(high)}"
-    elif not pd.isna(low):
-        interval = f"at least {at_least(low)}"
-    else:
-        interval = None if pd.isna(high) else f"at most {at_most(high)}"
+    low, high = (None if pd.isna(end) else end for end in (low, high))
+    interval = None if low is None and high is None else bracket(low, high)
     if pd.isna(middle) or not differs(row):
         return interval
     if row["speed_up_may_be_more"]:
@@ -59,13 +54,17 @@ def _setting(row: Row) -> list[str]:
     return [(text or "-") + (" (edge)" if row["at_edge"] else ""), str(row["trials"])]
 
 
+def _amount(value: float, before: str = "") -> str:
+    if pd.isna(value):
+        return "-"
+    return before + (f"{value:,.0f}" if value >= 100 else number(value))
+
+
 def _speeds(row: Row) -> list[str]:
     most = "at most " if row["may_need_fewer"] else ""
-    rounds, seconds = row["rounds_to_target"], row["seconds_to_target"]
     return [
-        "-" if pd.isna(row["seconds"]) else number(row["seconds"]),
-        "-" if pd.isna(rounds) else f"{most}{rounds:,.0f}",
-        "-" if pd.isna(seconds) else most + number(seconds),
+        _amount(row["seconds"]),
+        *(_amount(row[f"{clock}_to_target"], most) for clock in ("rounds", "seconds")),
         *(speed_up(row, clock) or "-" for clock in ("rounds", "seconds")),
     ]
 

@@ -50,7 +50,6 @@ class Track:
         self.loaded, self._traced = dict[str, Any](), dict[str, list[Key]]()
         self._engines: dict[tuple[str, int], Engine] = {}
         self._last: Engine | None = None
-        self.refusal = BadInput()  # the last that a proposed setting met
 
     def follow(self, base: Experiment) -> None:
         """From here on, runs read the files that `base` does: maybe the folder's own copies."""
@@ -60,21 +59,16 @@ class Track:
     def experiment(self, entrant: Entrant, overrides: Mapping[str, Any]) -> Experiment:
         return prepare(entrant.config, {**self._changes, **overrides}, self.catalogue, self.loaded)
 
-    def allows(self, entrant: Entrant, rounds: int, width: int, setting: Setting) -> bool:
-        """Whether the config, the player and the memory would all let a trial be played."""
-        try:
-            experiment = self.experiment(entrant, entrant.overrides(setting, rounds))
-            if engine := self._engines.get((self._structure(entrant, experiment), width)):
-                with blame("player", Exception):  # making it checks its arguments
-                    players_in(experiment.game, engine.experiment.shapes)
-            else:
-                _start(experiment)
-                require_trainable(experiment)
-                self._engine(entrant, [experiment], width)
-        except BadInput as fault:
-            self.refusal = fault
-            return False
-        return True
+    def require_playable(self, entrant: Entrant, rounds: int, width: int, setting: Setting) -> None:
+        """The config, the player and the memory must all let a trial be played."""
+        experiment = self.experiment(entrant, entrant.overrides(setting, rounds))
+        if engine := self._engines.get((self._structure(entrant, experiment), width)):
+            with blame("player", Exception):  # making it checks its arguments
+                players_in(experiment.game, engine.experiment.shapes)
+        else:
+            _start(experiment)
+            require_trainable(experiment)
+            self._engine(entrant, [experiment], width)
 
     def _plan_ends(self, entrant: Entrant, rounds: int) -> list[Key]:
         low, high = (
