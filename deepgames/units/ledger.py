@@ -1,6 +1,7 @@
 """Exact external waking regret of every unit in the PS-Grad game, from running sums."""
 
 import dataclasses
+import functools
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
@@ -385,7 +386,9 @@ def accounts(state: Tracked) -> dict[str, Account]:
         raise ValueError("Two ledgers track the same layer. Keep one dg.track_regret() for it.")
     for name, ball in own_balls(state, ledgers[0].rounds.ndim - 1).items():
         if name in merged and merged[name].within is None:
-            merged[name] = merged[name].judged_in(ball)
+            # A mask may have hidden part of each unit from the player that chose the ball.
+            widened = functools.partial(jnp.maximum, jnp.sqrt(merged[name].reach.max(axis=-1)))
+            merged[name] = merged[name].judged_in(jax.tree.map(widened, ball))
     return merged
 
 

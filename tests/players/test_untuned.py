@@ -182,3 +182,24 @@ def test_bad_input(given, fault):
     weights = {name: np.ones(shape) for name, shape in SHAPES.items()}
     with pytest.raises(ValueError, match=fault):
         dg.nprop_optimiser(dg.read(loss, weights, np.arange(8), has_aux=True), **given)
+
+
+def test_regret_is_judged_in_a_ball_that_holds_a_frozen_bias_too():
+    def biased(w, x):
+        return jnp.sum(jnp.tanh(x @ w["a"] + w["bias"]) @ w["head"])
+
+    w, x = {"a": jnp.eye(2) / 2, "bias": jnp.full(2, 2.0), "head": jnp.ones((2, 1))}, jnp.eye(2)
+    reading = dg.read(biased, w, x)
+    rules = {True: dg.nprop_optimiser(reading, rounds=20), False: optax.set_to_zero()}
+    player = optax.partition(rules, {"a": True, "bias": False, "head": True})
+    tx = optax.chain(dg.track_regret(layout=reading), player)
+
+    @jax.jit
+    def first_round(w):
+        _, grads, seen = reading.observe(w, x)
+        return grads, dg.waking_regret(tx.update(grads, tx.init(w), w, seen=seen)[1])["a"]
+
+    grads, regret = first_round(w)
+    g, played = (np.vstack([tree["a"], tree["bias"]]) for tree in (grads, w))
+    expected = (g * played).sum(0) + np.hypot(0.5, 2) * np.linalg.norm(g, axis=0)
+    np.testing.assert_allclose(regret, expected, rtol=1e-5)
