@@ -23,6 +23,7 @@ from deepgames.analysis.products import (
 )
 from deepgames.analysis.search import Bracket, Cost, Goal, Room, joined, solve
 from deepgames.analysis.slopes import Slopes, cost_by_slopes, has_slopes, slopes_of
+from deepgames.units.checks import least_value
 from deepgames.units.layout import Layout, Matrix, by_layer, roster, with_units
 from deepgames.units.memory import device_memory
 from deepgames.units.referee import Sets, sets_by_layer
@@ -153,6 +154,11 @@ class Responses:
     @functools.cached_property
     def loss(self) -> float:
         return float(self.losses(self.params, self.data).mean())
+
+    def most_to_save(self, name: str, paid: np.ndarray) -> np.ndarray:
+        """Players that have `paid` so much penalty cannot save more of a loss than there is."""
+        least = least_value(self.error) + least_value(self.penalties[name])
+        return (self.loss + paid - least) * (1 + 1e-6)
 
     def true_falls(self, name: str, found: Bracket) -> np.ndarray:
         """How far the real network's error falls if each player of `found` makes its move."""

@@ -94,6 +94,18 @@ def standings(game: Game | CircadianGame, state: GameState) -> dict[str, dict[st
     return {name: figures for table in tables for name, figures in table.items()}
 
 
+def regret_figures(account: Account) -> dict[str, Array]:
+    """Those of the standings that a ledger alone can give."""
+    return {
+        "waking_rounds": account.rounds,
+        "regret": external_regret(account),
+        "no_regret_rate": no_regret_rate(account),
+        "relative_regret": regret_multiple(account),
+        "skipped_rounds": jnp.full(account.rounds.shape, account.skipped),
+        "weights": jnp.full(account.rounds.shape, len(account.gradients.total)),
+    }
+
+
 def _table(state: GameState, promises: dict[str, Guarantee | None]) -> dict[str, dict[str, Array]]:
     weights, table = roster(state.params, layout=state).split(state.params), {}
     shares = _share(state.awake_examples.value, state.examples.value)
@@ -103,18 +115,12 @@ def _table(state: GameState, promises: dict[str, Guarantee | None]) -> dict[str,
     )
     for name, account in accounts(state).items():
         bound, bounded = _promised(promises[name], account, played.get(name), weights[name])
-        table[name] = {
-            "waking_rounds": account.rounds,
+        table[name] = regret_figures(account) | {
             "wake_rate": _share(account.rounds, state.rounds),
             "awake_share": awake_shares[name],
-            "regret": external_regret(account),
-            "no_regret_rate": no_regret_rate(account),
-            "relative_regret": regret_multiple(account),
-            "skipped_rounds": jnp.full(account.rounds.shape, account.skipped),
             "bound": bound,
             "bounded_regret": bounded,
             "zero_weights": jnp.mean(weights[name] == 0, axis=0),
-            "weights": jnp.full(account.rounds.shape, len(weights[name])),
             "norm": jnp.linalg.norm(weights[name], axis=0),
         }
     return table

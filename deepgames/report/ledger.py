@@ -12,7 +12,7 @@ from numpy.typing import ArrayLike
 
 from deepgames.game.circadian import CircadianGame
 from deepgames.game.game import Game
-from deepgames.game.standings import guarantees, standings
+from deepgames.game.standings import guarantees, regret_figures, standings
 from deepgames.game.state import GameState
 from deepgames.lab.store.formatting import counted, skipping_warnings
 from deepgames.lab.store.history import KeptWeights, Snapshot, choose_weights
@@ -22,14 +22,7 @@ from deepgames.report.curves import layer_sections, thinned
 from deepgames.report.rendering import write_page
 from deepgames.report.units import Units, layer_table
 from deepgames.units.layout import Layout, layout_of, roster
-from deepgames.units.ledger import (
-    Account,
-    LedgerState,
-    accounts,
-    external_regret,
-    no_regret_rate,
-    regret_multiple,
-)
+from deepgames.units.ledger import Account, LedgerState, accounts
 from deepgames.units.stacks import unpacked
 from deepgames.units.trees import Params, Tracked, find_states
 
@@ -56,28 +49,18 @@ def _with_rounds(states: Any) -> Iterator[tuple[int | None, Tracked]]:
 
 @jax.jit
 def _regrets(found: dict[str, Account]) -> dict[str, dict[str, jax.Array]]:
-    return {
-        name: {
-            "waking_rounds": account.rounds,
-            "regret": external_regret(account),
-            "no_regret_rate": no_regret_rate(account),
-            "relative_regret": regret_multiple(account),
-        }
-        for name, account in found.items()
-    }
+    return {name: regret_figures(account) for name, account in found.items()}
 
 
 def _bare_standings(state: Tracked, rounds: int | None) -> dict[str, dict[str, Any]]:
     """Those of `standings` that need no game, with NaN for what the state does not hold."""
-    found = accounts(state)
-    table = jax.device_get(_regrets(found))
-    for name, figures in table.items():
+    table = jax.device_get(_regrets(accounts(state)))
+    for figures in table.values():
         unknown = np.full(len(figures["regret"]), np.nan)
         figures |= dict.fromkeys(
             ["awake_share", "bound", "bounded_regret", "zero_weights"], unknown
         )
         figures["wake_rate"] = figures["waking_rounds"] / rounds if rounds else unknown
-        figures["weights"] = np.full(len(unknown), len(found[name].gradients.total))
     if isinstance(state, GameState) and rounds:
         for side in find_states(state.links, GameState) or [state]:  # each team keeps its own count
             shares = side.awake_examples.value / side.examples.value
@@ -218,8 +201,8 @@ def write_ledger_report(
         ),
         Section("Layers", table=layer_table(now)),
     ]
-    skipped = max(float(account.skipped) for account in accounts(state).values())
     subtitle = f"From {counted(len(history), 'saved state')} of a training loop"
-    page = Report(Path(path).stem, subtitle, sections, skipping_warnings(skipped), units=units)
+    warnings = skipping_warnings(now.figures["skipped_rounds"].max())
+    page = Report(Path(path).stem, subtitle, sections, warnings, units=units)
     Path(path).parent.mkdir(parents=True, exist_ok=True)
     return write_page(page, Path(path))

@@ -168,7 +168,7 @@ def test_a_recording_over_its_budget_is_refused_before_the_run(tmp_path):
     [
         ({"certify.at_round": 21}, "only 20 rounds"),
         ({"certify.nash": [2]}, "certify.nash"),
-        ({"certify.linear_maps": ["typo"]}, "certify.linear_maps"),
+        ({"certify.linear_maps": ["block0/up"]}, "certify.linear_maps: Unknown layer 'block0/up'"),
         ({"certify.maps": ["typo"]}, "certify.maps"),
         ({"certify.hindsight": "all", "certify.budget_mb": 0.001}, "certify.budget_mb"),
         ({"seed": 1}, "Start a new run"),

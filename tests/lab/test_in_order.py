@@ -8,6 +8,7 @@ from deepgames import lab
 from deepgames.lab.build.experiment import prepare
 from deepgames.lab.config.bad_input import BadInput
 from deepgames.lab.config.catalogue import Catalogue
+from deepgames.lab.store.formatting import at_most
 from deepgames.report.reading import read_run
 from deepgames.report.run import run_page
 
@@ -130,8 +131,8 @@ def test_a_stream_is_scored_before_it_is_learnt_and_its_report_follows_it(tmp_pa
     ) / 30
 
     said = lab.certify(folder)["sentences"][-1]
-    assert f"it is {windows.mean():.3g}, in dense1. " in said
-    assert f"it is {windows[1]:.3g}, in dense1 over rounds 31 to 60." in said
+    assert f"it is {at_most(windows.mean())}, in dense1. " in said
+    assert f"it is {at_most(windows[1])}, in dense1 over rounds 31 to 60." in said
     sections = {section.title: section for section in run_page(read_run(folder)).sections}
     moving = sections["Moving window"]
     assert "the last 2 rounds" in moving.text

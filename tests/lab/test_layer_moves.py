@@ -21,12 +21,14 @@ CONFIG = {
 }
 
 
-def certified(folder, examples, inputs, outputs, signal, changes):
+def certified(folder, examples, inputs, outputs, signal, changes, outlier=None):
     """The certificate, the training loss, and what the best weights would take off it."""
     rng = np.random.default_rng(0)
     x = rng.normal(size=(examples, inputs)).astype("float32")
     y = signal * x @ rng.choice([-1, 1], (inputs, outputs)) + rng.normal(size=(examples, outputs))
     y = y.astype("float32")
+    if outlier is not None:
+        x[outlier], y[outlier] = 40, 0
     data = {"x_train": x, "y_train": y, "x_test": x[:4], "y_test": y[:4]}
     lab.run(CONFIG, {"train.batch_size": examples} | changes, data=data, out=folder)
     played = columns(lab.load(folder).variables["params"]["out"])
@@ -58,3 +60,12 @@ def test_fitting_the_noise_of_a_few_examples_is_no_saving(tmp_path):
     changes = {"train.rounds": 1, "player.learning_rate": 1e-6}
     certificate, loss, by_rote = certified(tmp_path, 60, 30, 40, 0.0, changes)
     assert by_rote > 0.4 * loss and certificate["headline"]["layer_could_save_interval"][0] < 0
+
+
+def test_a_move_that_harms_one_rare_example_does_not_unsettle_the_best_weights(tmp_path):
+    """The outlier is neither searched nor scored, and those that are would gain by a move."""
+    outlier = np.random.default_rng(0).choice(300, 300, replace=False)[110]
+    changes = {"train.rounds": 60, "train.log_every": 60, "within": {"name": "box", "bound": 2}}
+    certificate, loss, most = certified(tmp_path, 300, 1, 1, 3.0, changes, outlier)
+    found = certificate["headline"]
+    assert found["layer_could_save"] <= most < 1e-6 * loss and found["verdict"] == "settled"

@@ -59,18 +59,22 @@ def visit(browser):
 
 
 def made_up(path):
-    """Five units, of which the fourth never woke, and the fifth's bound is on PS-Pred regret."""
+    """Five units. The fourth never woke, and the fifth's bound is on PS-Pred regret.
+
+    The fifth is also of a team that takes two steps in a round.
+    """
     layers, nan = {MARKUP: 4, LONG: 1}, np.nan
 
     def snapshot(at, woke, regret):
-        figures = {"waking_rounds": woke, "wake_rate": np.divide(woke, at), "regret": regret}
+        figures = {"waking_rounds": woke, "regret": regret}
+        figures["wake_rate"] = np.divide(woke, [at, at, at, at, 2 * at])
         figures |= {"bound": [9, 0.5, nan, 0, 7], "bounded_regret": [*regret[:2], nan, 0, 0.125]}
         figures |= {"awake_share": [1, 0.25, 0.5, 0, nan], "weights": [2] * 5}
         return Snapshot(at, layers, {key: np.array(v, float) for key, v in figures.items()})
 
     history = [
-        snapshot(10, [10, 10, 0, 0, 10], [4, 3.21, 0, 0, 5]),
-        snapshot(20, [20, 12, 1, 0, 20], [0.2, 0.9, -0.5, 0, 0.4]),
+        snapshot(10, [10, 10, 0, 0, 20], [4, 3.21, 0, 0, 5]),
+        snapshot(20, [20, 12, 1, 0, 40], [0.2, 0.9, -0.5, 0, 0.4]),
     ]
     units = Units(
         history[-1], history, "now", players={MARKUP: MARKUP}, bounds_on={LONG: "ps_pred"}

@@ -38,8 +38,8 @@ from deepgames.units.trees import Inputs, Outputs, Params
 
 AGREEMENT = 1e-3  # a replay that is this close to the run gives the three digits that are reported
 _WHY_REPLAYS_DIFFER = (
-    "Training magnifies differences in rounding, which arise on a GPU, on another machine or "
-    "version, and in a sweep"
+    "Training magnifies differences in rounding, which arise on a GPU, in a sweep, and with "
+    "another machine, version or number of cores"
 )
 
 

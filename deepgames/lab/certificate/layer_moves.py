@@ -87,8 +87,14 @@ class Trials:
         """The intervals of all the moves that are scored hold together, with 95% confidence."""
         saved = self.savings(name, params, rows)
         reach = t_half_width(saved.var(ddof=1) / len(rows), len(rows) - 1, FINALISTS + 1)
-        mean = float(saved.mean())
-        return Move(name, unit, mean, (mean - float(reach), mean + float(reach)), len(rows))
+        most = self.responses.most_to_save(name, self.responses.positions[name].paid.sum())
+        low, mean, high = np.minimum(saved.mean() + reach * np.array([-1, 0, 1]), most).tolist()
+        if not self.is_sample:  # `rows` may lack a rare example that the move harms greatly
+            everyone = self.experiment.source.evaluated["train"]
+            mean = float(np.minimum(mean, self.savings(name, params, everyone).mean()))
+            if mean < low:
+                return Move(name, unit, mean, None, len(everyone))
+        return Move(name, unit, mean, (low, high), len(rows))
 
     def _best_part(self, name: str, params: Params, rows: np.ndarray) -> tuple[float, Params]:
         """A move may overshoot, so it is halved for as long as that saves more on `rows`."""

@@ -15,6 +15,7 @@ from deepgames.analysis.responses import Responses
 from deepgames.lab.build.experiment import Experiment
 from deepgames.lab.certificate.replay import Replay
 from deepgames.lab.certificate.unit_moves import Savings
+from deepgames.lab.store.formatting import at_most
 from deepgames.lab.store.results import layer_quantile
 from deepgames.network.frozen import freeze
 from deepgames.units.custom_maps import map_regret
@@ -37,15 +38,13 @@ def as_the_data_change(found: dict[str, Any]) -> list[str]:
         name = max(maxima, key=lambda name: maxima[name].max())
         return name, maxima[name]
 
-    (_, fixed), (layer, switching) = largest("external_regret"), largest("switching_regret")
-    (worst, by_window), ends = largest("window_regret"), found["window_regret"]["ends"]
-    at = by_window.argmax()
-    return [
+    (layer, switching), (worst, by_window) = largest("switching_regret"), largest("window_regret")
+    at, ends = by_window.argmax(), found["window_regret"]["ends"]
+    return [  # rounded up as ε is, or they could seem to be below it
         f"The data may change, so fixed weights are a weak rival. Against them, the largest regret "
-        f"of a unit is {fixed:.3g} for each waking round, going by its gradients. Against "
-        f"{found['switching_regret']['against']}, it is {switching:.3g}, in {layer}. Against the "
-        f"best weights for one window alone, it is {by_window[at]:.3g}, in {worst} over rounds "
-        f"{ends[at] + 1:,} to {ends[at + 1]:,}."
+        f"is ε. Against {found['switching_regret']['against']}, it is {at_most(switching.item())}, "
+        f"in {layer}. Against the best weights for one window alone, it is "
+        f"{at_most(by_window[at])}, in {worst} over rounds {ends[at] + 1:,} to {ends[at + 1]:,}."
     ]
 
 

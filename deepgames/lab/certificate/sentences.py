@@ -193,9 +193,10 @@ def _deaths(gates: Figures, terms: Terms) -> str:
     asleep = sum(len(layer["asleep_units"]) for layer in gates.values())
     shares = [share for layer in gates.values() for share in layer["values"]]
     known = len(shares) - shares.count(None)
-    units = f"{known:,} units" + (" whose gates are known" if known < len(shares) else "")
+    which = " whose gates are known" if known < len(shares) else ""
+    units = counted(known, "unit") + which
     if not asleep:
-        return f"None of the {units} is dead."
+        return f"No unit{which} is dead."
     if terms.sample:
         return f"Nothing in the sample wakes {asleep:,} of the {units}, though other examples may."
     return f"No training example wakes {asleep:,} of the {units}, which makes them dead."

@@ -22,9 +22,7 @@ from deepgames.units.checks import least_value
 from deepgames.units.ledger import accounts, waking_regret
 from deepgames.units.trees import Params, Updates
 
-PASSES = (
-    180  # over a chunk or a round, that are spent unasked on units of layers that are not dense
-)
+PASSES = 180  # over a chunk or a round, spent unasked on units of layers that are not dense
 
 
 class Savings:
@@ -109,11 +107,11 @@ def savings_now(
         return gaps.kkt_gap(grads, params, responses.sets, radii=radii, layout=experiment.shapes)
 
     grads = gaps.full_gradient(responses.apply, responses.error, responses.params, responses.data)
-    kkt, ceilings = jax.device_get(quick_jit(first_order)(grads, responses.params)), {}
-    for name in experiment.players:  # no unit can save more of a loss than there is
-        least = least_value(responses.error) + least_value(responses.penalties[name])
-        there_is = (responses.loss + responses.positions[name].paid - least) * (1 + 1e-6)
-        ceilings[name] = np.minimum(kkt[name], there_is)
+    kkt = jax.device_get(quick_jit(first_order)(grads, responses.params))
+    ceilings = {
+        name: np.minimum(kkt[name], responses.most_to_save(name, responses.positions[name].paid))
+        for name in experiment.players
+    }
     savings = Savings({name: np.zeros(len(ends)) for name, ends in ceilings.items()}, ceilings)
     few = max(WORK // (responses.examples * responses.outputs), 4)
     if is_unasked := choice is None:

@@ -314,7 +314,7 @@ class CertifyConfig(Keys):
     replay: bool = True
     sample_rounds: Annotated[int, Field(ge=16)] | Literal["all"] | None = None
     budget_mb: Annotated[float, Field(gt=0)] = 1000.0
-    linear_maps: Literal["all"] | Names | None = None
+    linear_maps: Literal["all"] | Annotated[list[str], BeforeValidator(listed)] | None = None
     maps: list[str] = []
     monitors: Count = 4
     policies: list[str] = []

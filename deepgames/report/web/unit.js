@@ -64,7 +64,7 @@ function regretOverTime(model, unit, valuesOf) {
   return [chart, remark("The bound is on another kind of regret, which was not measured.")];
 }
 
-function sleepOverTime(model, valuesOf) {
+function sleepOverTime(model, unit, valuesOf) {
   const [ends, woke] = [
     [0, ...model.history.at],
     [0, ...valuesOf("waking_rounds")],
@@ -72,7 +72,9 @@ function sleepOverTime(model, valuesOf) {
   const stretches = model.history.at.flatMap((end, at) =>
     end > ends[at] ? [{ start: ends[at], end, awake: woke[at + 1] - woke[at] }] : [],
   );
-  const asleep = ({ start, end, awake }) => 1 - awake / (end - start);
+  // A team may take several steps in a round, and its units can wake in each.
+  const steps = Math.round(woke.at(-1) / model.value("wake_rate", unit) / ends.at(-1));
+  const asleep = ({ start, end, awake }) => 1 - awake / (steps * (end - start));
   if (!woke.at(-1)) return remark("It slept throughout.");
   if (model.hasRounds && !stretches.some(asleep)) return remark("It was awake in every round.");
   const y = stretches.map(model.hasRounds ? asleep : ({ awake }) => awake);
@@ -157,7 +159,7 @@ async function unitPanel(model, unit) {
           ? "When it slept, as a share of rounds"
           : "Rounds awake since the state before",
       ),
-      sleepOverTime(model, valuesOf),
+      sleepOverTime(model, unit, valuesOf),
     );
   } else {
     parts.push(remark(model.withoutHistory));
