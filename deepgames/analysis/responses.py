@@ -167,4 +167,4 @@ class Responses:
             with_units(self.layers[name], self.params, units[group], weights[:, group])
             for group in np.split(np.arange(len(units)), len(found.lower))
         )
-        return np.array([self.loss - self.losses(params, self.data).mean() for params in moved])
+        return np.array([self.loss - float(self.losses(w, self.data).mean()) for w in moved])

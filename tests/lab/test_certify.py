@@ -6,11 +6,13 @@ import shutil
 import numpy as np
 import pytest
 from scipy.special import softmax
+from scipy.stats import entropy
 from typer.testing import CliRunner
 
 from deepgames import lab
 from deepgames.cli.main import app
 from deepgames.lab.build.experiment import prepare
+from deepgames.lab.certificate.certify import _beats_a_constant
 from deepgames.lab.config.catalogue import Catalogue
 from deepgames.lab.store.formatting import at_least
 from tests.analysis import solves
@@ -154,6 +156,14 @@ def test_a_dead_convnet_is_not_presented_as_a_success(tmp_path):
     assert found["hindsight_regret"]["layers"]["c"]["max_upper"] == 0
     assert "2 of the 2 units of c are dead" in said[0] and "collapsed" in said[1]
     assert certificate["replay_is_identical"] is True
+
+
+def test_a_network_that_never_picks_a_rare_class_may_still_have_learned(tmp_path):
+    np.savez(path := tmp_path / "rare.npz", x=np.ones((100, 1)), y=np.arange(100) < 10)
+    data = {"path": str(path), "validation": 0, "test": 0}
+    experiment = prepare(CONFIG | {"data": data}, {}, Catalogue())
+    scores = [{"error": 0.1, "loss": share * entropy([0.1, 0.9])} for share in (0.9, 0.99, np.nan)]
+    assert [_beats_a_constant(experiment, score) for score in scores] == [True, False, False]
 
 
 def test_a_recording_over_its_budget_is_refused_before_the_run(tmp_path):

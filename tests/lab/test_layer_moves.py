@@ -69,3 +69,13 @@ def test_a_move_that_harms_one_rare_example_does_not_unsettle_the_best_weights(t
     certificate, loss, most = certified(tmp_path, 300, 1, 1, 3.0, changes, outlier)
     found = certificate["headline"]
     assert found["layer_could_save"] <= most < 1e-6 * loss and found["verdict"] == "settled"
+
+
+def test_a_move_saves_no_more_mistakes_than_were_made(tmp_path):
+    """That error is linear, so a layer with no set could take it as far below 0 as it liked."""
+    x, y = np.ones((24, 1), "float32"), np.arange(24) % 2
+    data = {"x_train": x, "y_train": y, "x_test": x[:4], "y_test": y[:4]}
+    changes = {"error": "mistake", "player": "still", "train.rounds": 1, "certify.nash": {}}
+    lab.run(CONFIG, changes, data=data, out=tmp_path)
+    found = lab.certify(tmp_path)["headline"]
+    assert found["layer_could_save"] == found["train_loss"] == 1

@@ -43,15 +43,20 @@ _WHY_REPLAYS_DIFFER = (
 )
 
 
-def _fit(experiment: Experiment, score: dict[str, float]) -> tuple[float, float]:
-    """The training error or loss, and that of always giving the commonest class or the mean."""
+def _beats_a_constant(experiment: Experiment, score: dict[str, float]) -> bool:
+    """Whether it fits the training data clearly better than the best fixed prediction does."""
     task, source = experiment.setup.task, experiment.source
     y = jax.tree.leaves(source.on_host(source.evaluated["train"])[1])[0]
     if task.is_classification and (task.own_error is None or np.isfinite(score["error"])):
-        return score["error"], 1 - np.unique(y, return_counts=True)[1].max() / y.size
-    if task.own_error is not None:
-        return score["loss"], np.inf  # what a constant would score is unknown
-    return score["loss"], float(np.var(np.asarray(y), axis=0, dtype=np.float64).sum())
+        shares = np.unique(y, return_counts=True)[1] / y.size
+        constant = {"error": 1 - shares.max()}
+        if task.error_name == "cross_entropy":  # a rare class can be learnt, and never be likeliest
+            constant["loss"] = -shares @ np.log(shares)
+    elif task.own_error is not None:
+        constant = {"loss": np.inf}  # what a constant would score is unknown
+    else:
+        constant = {"loss": np.var(np.asarray(y), axis=0, dtype=np.float64).sum()}
+    return any(score[name] < 0.95 * figure for name, figure in constant.items())
 
 
 def _at_the_weights(
@@ -212,7 +217,7 @@ def certify(
     score = engine.evaluate(engine.evaluated(state), "train").means
     skipped = skipped_rounds(run.final if run else state).item()
     terms = Terms.of(experiment)
-    health = health_warnings(found["gates"], terms, *_fit(experiment, score))
+    health = health_warnings(found["gates"], terms, _beats_a_constant(experiment, score))
     caveats = [*_caveats(experiment, summary, apart), *skipping_warnings(skipped)]
     caveats = [f"Warning: {text}" for text in caveats]
     certificate = {

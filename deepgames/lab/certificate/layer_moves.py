@@ -78,6 +78,8 @@ class Trials:
             self._before[rows.tobytes()] = data, responses.losses(responses.params, data)
         data, before = self._before[rows.tobytes()]
         saved = before - responses.losses(params, data)
+        if self.experiment.setup.task.error_name == "mistake":  # which outputs above 1 take below 0
+            saved = np.minimum(saved, np.maximum(before, 0))
         if penalty is not None:
             paid = jax.vmap(penalty, 1)(matrix_of(responses.layers[name], params))
             saved += np.sum(responses.positions[name].paid - np.asarray(paid), dtype=float)

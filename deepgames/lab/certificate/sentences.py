@@ -22,7 +22,7 @@ _ERRORS = {
     "squared": "squared error",
     "logistic": "logistic loss",
     "hinge": "hinge loss",
-    "mistake": "share of mistakes",
+    "mistake": "of 1 less the right class's output",
 }
 
 
@@ -77,9 +77,7 @@ class Terms(NamedTuple):
         return f"{layer} unit {unit}" + ("" if np.isnan(depth) else f" at depth {depth:.0f}")
 
 
-def health_warnings(
-    gates: Figures, terms: Terms, error: float | None, trivial_error: float
-) -> list[str]:
+def health_warnings(gates: Figures, terms: Terms, beats_a_constant: bool) -> list[str]:
     """Low regret is not low loss, so these come before any figure."""
     warnings = []
     mostly_asleep = [  # a table's rows for tokens that never come are dead, and that is no fault
@@ -96,10 +94,10 @@ def health_warnings(
             f"{'wake for no example that was measured' if terms.sample else 'are dead'}"
             f"{others}. Such units have nothing to save, which is no success."
         )
-    if error is None or not np.isfinite(error) or error >= 0.95 * trivial_error:
+    if not beats_a_constant:
         warnings.append(
-            "Warning: the network has collapsed or not learned: it fits its training data no "
-            "better than a constant. Equilibrium is then no success."
+            "Warning: the network has collapsed or not learned: it fits its training data hardly "
+            "better than a constant, or worse. Equilibrium is then no success."
         )
     return warnings
 
