@@ -23,6 +23,7 @@ from deepgames.analysis.products import (
 )
 from deepgames.analysis.search import Bracket, Cost, Goal, Room, joined, solve
 from deepgames.analysis.slopes import Slopes, cost_by_slopes, has_slopes, slopes_of
+from deepgames.units.checks import least_value
 from deepgames.units.layout import Layout, Matrix, by_layer, roster, with_units
 from deepgames.units.memory import device_memory
 from deepgames.units.referee import Sets, sets_by_layer
@@ -154,6 +155,11 @@ class Responses:
     def loss(self) -> float:
         return float(self.losses(self.params, self.data).mean())
 
+    def most_to_save(self, name: str, paid: np.ndarray) -> np.ndarray:
+        """Players that have `paid` so much penalty cannot save more of a loss than there is."""
+        least = least_value(self.error) + least_value(self.penalties[name])
+        return (self.loss + paid - least) * (1 + 1e-6)
+
     def true_falls(self, name: str, found: Bracket) -> np.ndarray:
         """How far the real network's error falls if each player of `found` makes its move."""
         units, weights = np.asarray(found.units), np.asarray(found.weights)
@@ -161,4 +167,4 @@ class Responses:
             with_units(self.layers[name], self.params, units[group], weights[:, group])
             for group in np.split(np.arange(len(units)), len(found.lower))
         )
-        return np.array([self.loss - self.losses(params, self.data).mean() for params in moved])
+        return np.array([self.loss - float(self.losses(w, self.data).mean()) for w in moved])
