@@ -95,7 +95,7 @@ def _weighted(part: Observation) -> _Means:
             lambda v: jnp.where(weight > 0, weight * v.astype(wide(v.dtype)), 0), tree
         )
 
-    losses = {name: own for name, own in part.metrics.items() if name.endswith("loss")}
+    losses = {name: value for name, value in part.metrics.items() if name.endswith("loss")}
     return _Means(
         times(_count(part), (losses, part.grads)),
         times(part.examples, part.seen.shares),
@@ -149,7 +149,7 @@ def observe_in_parts(
             jax.tree.map(functools.partial(_either, is_real), part.collections, carry.collections),
             {name: woke | (is_real & part.awake[name]) for name, woke in carry.awake.items()},
             jax.tree.map(jnp.add, carry.sums, _weighted(part)),
-            {n: sampled(own, sample[n], number, parts) for n, own in carry.sample.items()},
+            {n: sampled(so_far, sample[n], number, parts) for n, so_far in carry.sample.items()},
         )
         deltas = jax.tree.map(lambda v: jnp.where(count > 0, count * v, 0), part.seen.deltas)
         return after, (part.examples, count, inputs, deltas, part.metrics["choices"])
@@ -166,7 +166,7 @@ def observe_in_parts(
     seen_in, counted = jnp.maximum(examples.sum(), 1), jnp.where(counts.any(), counts.sum(), 1)
 
     def over(divisor: Array, sums: PyTree, like: PyTree) -> PyTree:
-        return jax.tree.map(lambda v, own: (v / divisor).astype(own.dtype), sums, like)
+        return jax.tree.map(lambda v, array: (v / divisor).astype(array.dtype), sums, like)
 
     losses, grads = end.sums.of_the_loss
     losses = over(counted, losses, {name: like.metrics[name] for name in losses})
@@ -183,7 +183,7 @@ def observe_in_parts(
     )
     each = jax.tree.leaves(dealt)[0].shape[1]
     metrics = {
-        "awake": {name: jnp.mean(own) for name, own in shares.items()},
+        "awake": {name: jnp.mean(share) for name, share in shares.items()},
         "choices": jax.tree.map(lambda v: _undealt(v, each), choices),
     }
     return Observation(

@@ -73,9 +73,9 @@ def with_penalties(
     if penalty is None:
         return grads
     matrices, weights = layers.split(grads), layers.split(params)
-    for name, own in by_layer(penalty, layers, "penalty").items():
-        if own is not None:
-            pull = jax.vmap(jax.grad(own), 1, 1)(weights[name])
+    for name, function in by_layer(penalty, layers, "penalty").items():
+        if function is not None:
+            pull = jax.vmap(jax.grad(function), 1, 1)(weights[name])
             matrices[name] += jnp.where(awake[name], pull, 0)
     return layers.join(matrices)
 

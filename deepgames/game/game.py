@@ -224,7 +224,9 @@ class Game:
     def action_sets(self, state: GameState) -> dict[str, ActionSet | None]:
         """The set in which each layer of `state` plays, or None if it has none."""
         balls = own_balls(state)
-        return {n: balls.get(n) if own is None else own for n, own in sets_of(self, state).items()}
+        return {
+            n: balls.get(n) if given is None else given for n, given in sets_of(self, state).items()
+        }
 
     def sides(self, state: GameState) -> list[tuple["Game", GameState]]:
         """Each team's own game and state, against the others as they are. One loss makes one."""
@@ -255,10 +257,10 @@ class Game:
         params = fresh if params is None else params
         carried = carried_collections(variables, self.sown_losses) | dict(collections or {})
         mappings = [
-            own for own in (self.player, self.within, self.penalty) if isinstance(own, Mapping)
+            rule for rule in (self.player, self.within, self.penalty) if isinstance(rule, Mapping)
         ]
         trace = _trace(self, params, carried, x, game_key, None, None)
-        named = {name for own in mappings for name in own}
+        named = {name for rule in mappings for name in rule}
         division = divide(trace, params, self.layout, named, self.roles)
         if guessed := [f"{path}, as {why}" for path, why in division.unread if "inside" in why]:
             warnings.warn(
@@ -364,7 +366,7 @@ class Game:
             moved = move_at_once(links_of(self, state), state, observed)
         is_real, moved = observed.examples > 0, moved.replace(collections=observed.collections)
         after = counted(moved, observed.examples, observed.seen.shares)
-        scopes = {own.scope for own in assignment_of(self, state).descriptions.values()}
+        scopes = {about.scope for about in assignment_of(self, state).descriptions.values()}
         if observed.mask is None or (not state.collections and scopes == {"unit"}):
             return after
         # These would change even in a round of nothing but padding.
@@ -446,9 +448,9 @@ def _observe_at_once(
     )
     taught, examples = teach_monitors(forward, losses, mask, total_error), real.sum(dtype="f")
     # Layers that are always open share their arrays, and so can share their means.
-    distinct, has_examples = {id(own): own for own in seen.shares.values()}, examples > 0
-    means = {at: jnp.where(has_examples, jnp.mean(own), 0) for at, own in distinct.items()}
-    shares = {name: means[id(own)] for name, own in seen.shares.items()}
+    distinct, has_examples = {id(share): share for share in seen.shares.values()}, examples > 0
+    means = {at: jnp.where(has_examples, jnp.mean(share), 0) for at, share in distinct.items()}
+    shares = {name: means[id(share)] for name, share in seen.shares.items()}
     return Observation(
         loss=figures["loss"],
         grads=grads,

@@ -74,7 +74,7 @@ def kuhn_poker(width: int = 16, link: str = "sine") -> dict[str, Any]:
 
     def init(key: Array) -> Params:
         keys = zip(teams, jax.random.split(key), strict=True)
-        return {team: network.init(own, SITUATIONS)["params"] for team, own in keys}
+        return {team: network.init(its_key, SITUATIONS)["params"] for team, its_key in keys}
 
     def policy(params: Params) -> Plans:
         chances: Any = (network.apply({"params": params[team]}, SITUATIONS) for team in teams)

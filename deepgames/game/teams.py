@@ -58,8 +58,8 @@ def _merged(parts: Collection[Mapping[str, Any]]) -> dict[str, Any]:
     return {name: value for part in parts for name, value in part.items()}
 
 
-def loss_of(team: str, losses: Losses, others: Params, own: Params, *given: PyTree) -> PyTree:
-    found = losses(others | {team: own[team]}, *given)
+def loss_of(team: str, losses: Losses, others: Params, moving: Params, *given: PyTree) -> PyTree:
+    found = losses(others | {team: moving[team]}, *given)
     if not isinstance(found, Mapping):
         raise ValueError(
             f"losses must give {{team: loss}} for {list(others)}, but gave a "
@@ -118,19 +118,19 @@ class Teams(Game):
     def _game_of(self, team: str, params: Params) -> Game:
         """The team's game against the other teams' `params`."""
 
-        def own(choice: Any, what: str) -> Any:
+        def its_share(choice: Any, what: str) -> Any:
             return for_team(choice, team, list(params), what)
 
         def read_player(reading: Found) -> Any:
-            return own(chosen(reading), "player")
+            return its_share(chosen(reading), "player")
 
-        if (chosen := own(self.player, "player")) is None:
+        if (chosen := its_share(self.player, "player")) is None:
             raise ValueError(f"No player for team {team!r}. Name it, or give '*' for the rest.")
         return Game.from_loss(
             functools.partial(loss_of, team, self.losses, params),
             read_player if needs_reading(chosen) else chosen,
             **{
-                key: own(getattr(self, key), key)
+                key: its_share(getattr(self, key), key)
                 for key in ("within", "layout", "roles", "penalty")
             },
             accumulate=self.accumulate,
@@ -267,11 +267,11 @@ def _repeated(game: Game, state: GameState, batch: Batch, steps: int) -> GameSta
 
 
 def _share_of(observed: Observation, team: str, layers: Collection[str]) -> Observation:
-    def own(by_layer: Mapping[str, Array]) -> dict[str, Array]:
+    def of_its_layers(by_layer: Mapping[str, Array]) -> dict[str, Array]:
         return {name: values for name, values in by_layer.items() if name in layers}
 
     return observed.replace(
         grads=_only(team, observed.grads),
-        awake=own(observed.awake),
-        seen=Seen(*map(own, observed.seen)),
+        awake=of_its_layers(observed.awake),
+        seen=Seen(*map(of_its_layers, observed.seen)),
     )

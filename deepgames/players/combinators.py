@@ -152,17 +152,17 @@ def chain(*links: Rule) -> Rule:
     if len(links) == 1:
         return links[0]
     described = [describe_early(link) for link in links]
-    acting = [place for place, own in enumerate(described) if own.role != "watches"]
+    acting = [place for place, about in enumerate(described) if about.role != "watches"]
     description = dataclasses.replace(
         combine(described), stays_within=bool(acting) and described[acting[-1]].stays_within
     )
-    if len(acting) == 1 and (own := described[acting[0]].guarantee) is not None:
+    if len(acting) == 1 and (promise := described[acting[0]].guarantee) is not None:
 
         def of_link(figure: Figure) -> Figure:
             return lambda state, w: figure(state[acting[0]], w)
 
-        measured = None if own.measured is None else of_link(own.measured)
-        guarantee = Guarantee(of_link(own.bound), own.kind, measured)
+        measured = None if promise.measured is None else of_link(promise.measured)
+        guarantee = Guarantee(of_link(promise.bound), promise.kind, measured)
         description = dataclasses.replace(description, guarantee=guarantee)
     init, update = optax.chain(*links)
     return Player.of(init, update, description)

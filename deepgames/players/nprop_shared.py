@@ -107,29 +107,31 @@ def nprop_shared(
         return start(w)
 
     def update(
-        g: Matrix, own: SharedLayer, w: Matrix | None = None, *, awake: Array
+        g: Matrix, state: SharedLayer, w: Matrix | None = None, *, awake: Array
     ) -> tuple[Matrix, SharedLayer]:
         if w is None:
             raise ValueError("This player needs its weights: call update(grads, state, params).")
-        d, g, rounds = len(g), g.astype(own.squares.dtype), own.rounds
+        d, g, rounds = len(g), g.astype(state.squares.dtype), state.rounds
         turn = rounds % refresh
-        squares, square = discount * own.squares, jnp.where(awake, inner(g, g), 0)
+        squares, square = discount * state.squares, jnp.where(awake, inner(g, g), 0)
         scales = (epsilon * d + squares) / (epsilon * d + jnp.mean(squares))
-        pushed, stretch = own.curvature.solve(g, square)
+        pushed, stretch = state.curvature.solve(g, square)
         rate = jnp.asarray(rate_at(learning_rate, rounds), g.dtype)
         step = pushed * (-rate / (scales + jnp.maximum(stretch, 0)))
         if within is not None:
-            products = own.curvature.root_products()
+            products = state.curvature.root_products()
             project = jax.vmap(lambda v: project_in_metric(within, v, lambda _: products), 1, 1)
             step = jnp.where(square > 0, project(w + step) - w, step)
-        signs = own.signs[turn] * awake[:, None]  # which spares a pass over g to zero the sleepers
-        pending = own.pending.at[turn].set(times(g, signs) / signs.size**0.5)
+        signs = (
+            state.signs[turn] * awake[:, None]
+        )  # which spares a pass over g to zero the sleepers
+        pending = state.pending.at[turn].set(times(g, signs) / signs.size**0.5)
 
         def refreshed(old: tuple[Full | LowRank, Array]) -> tuple[Full | LowRank, Array]:
             curvature = old[0].learn(pending.mT.reshape(-1, d), discount**refresh, epsilon)
-            return curvature, _signs(rounds + 1, own.signs.shape, g.dtype)
+            return curvature, _signs(rounds + 1, state.signs.shape, g.dtype)
 
-        curvature, signs = only_if(turn == refresh - 1, refreshed, (own.curvature, own.signs))
+        curvature, signs = only_if(turn == refresh - 1, refreshed, (state.curvature, state.signs))
         rounds = optax.safe_increment(rounds)
         return step, SharedLayer(rounds, curvature, signs, pending, squares + square)
 

@@ -98,8 +98,11 @@ def matrices_apart(reading: Read, name: str, rule: Rule, rest: Rule, rest_scale:
         present = [kernel for kernel in kernels if kernel.leaf.path in values]
         alike = grouped(present, lambda kernel: kernel.shape[1:])
         return {
-            "{1}x{2}".format(*own[0].shape): ([k.by_group for k in own], [k.shape[0] for k in own])
-            for own in alike
+            "{1}x{2}".format(*group[0].shape): (
+                [k.by_group for k in group],
+                [k.shape[0] for k in group],
+            )
+            for group in alike
         }
 
     def divided(values: ByPath) -> tuple[dict[str, Array], ByPath]:
@@ -111,7 +114,7 @@ def matrices_apart(reading: Read, name: str, rule: Rule, rest: Rule, rest_scale:
 
     def init(weights: ByPath) -> OptState:
         stacks, others = divided(weights)
-        return {shape: rule.init(own) for shape, own in stacks.items()} | {
+        return {shape: rule.init(stack) for shape, stack in stacks.items()} | {
             "rest": rest.init(others)
         }
 
@@ -121,8 +124,8 @@ def matrices_apart(reading: Read, name: str, rule: Rule, rest: Rule, rest_scale:
         steps = {path: rest_scale * step for path, step in steps.items()}
         for shape, (leaves, groups) in by_shape(grads).items():
             stack, after[shape] = rule.update(stacks[shape], state[shape])
-            own = from_matrices(leaves, stack, groups)
-            steps.update(zip((leaf.path for leaf in leaves), own, strict=True))
+            moves = from_matrices(leaves, stack, groups)
+            steps.update(zip((leaf.path for leaf in leaves), moves, strict=True))
         return steps, after
 
     return optax.GradientTransformation(init, update)

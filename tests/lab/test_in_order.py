@@ -6,7 +6,7 @@ import pytest
 
 from deepgames import lab
 from deepgames.lab.build.experiment import prepare
-from deepgames.lab.config.bad_input import BadInput
+from deepgames.lab import BadInput
 from deepgames.lab.config.catalogue import Catalogue
 from deepgames.lab.store.formatting import at_most
 from deepgames.report.reading import read_run

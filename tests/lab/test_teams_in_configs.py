@@ -8,7 +8,7 @@ import pandas as pd
 import pytest
 
 from deepgames import lab, report
-from deepgames.lab.config.bad_input import BadInput
+from deepgames.lab import BadInput
 from deepgames.report.reading import read_run
 from deepgames.report.run import run_page
 from tests.lab.runs import assert_same_run, stored_state
@@ -63,6 +63,10 @@ def test_a_run_of_teams_is_right_resumes_exactly_and_keeps_its_best(tmp_path):
     assert run.summary["validation_luck"] != run.summary["test_luck"]
     assert run.summary["online_loss"] is run.summary["validation_loss"] is None
     assert run.summary["best_round"] == 2
+    hound = pd.read_csv(run.folder / "layers.csv").query("layer == 'hound'")
+    behind = 4 * expected[2::2]  # each of its two steps halves the gap
+    np.testing.assert_allclose(hound["step_norm"], (behind / 2 + behind / 4) / 2, 1e-4)
+    np.testing.assert_allclose(hound["gradient_norm"], np.sqrt(2.5) * behind, 1e-4)
     assert run.summary["best_validation_gap"] == pytest.approx(expected[2], 1e-5)
 
     lab.run(CONFIG, keys | {"train.rounds": 4}, teams=chase(), out=tmp_path / "parts")

@@ -120,7 +120,7 @@ def of_a_series(
         common = [text for text in lists[0] if all(text in other for other in lists)]
         pairs = zip(names, lists, strict=True)
         return common + [
-            f"With {n}: {text}" for n, own in pairs for text in own if text not in common
+            f"With {n}: {text}" for n, said in pairs for text in said if text not in common
         ]
 
     by = Criterion.of(dict(each[0].iloc[0]))

@@ -88,7 +88,9 @@ def race_tables(results: pd.DataFrame, *, with_ranges: bool = False) -> dict[str
     keys = list(results.columns[: results.columns.get_loc("player") + 1])
 
     def table(headers: list[str], cells: list[list[str]], text_columns: int = 0) -> Table:
-        named = [[*(str(row[k]) for k in keys), *own] for row, own in zip(rows, cells, strict=True)]
+        named = [
+            [*(str(row[k]) for k in keys), *more] for row, more in zip(rows, cells, strict=True)
+        ]
         return Table([*keys, *headers], named, len(keys) + text_columns)
 
     tables = {"Best settings": table(["setting", "trials"], list(map(_setting, rows)), 1)}
@@ -104,7 +106,9 @@ def race_tables(results: pd.DataFrame, *, with_ranges: bool = False) -> dict[str
     tables["Speeds"] = table(headers, list(map(_speeds, rows)))
     if with_ranges:
         spaces = [_by_key(row["ranges"]).items() for row in rows]
-        cells = [[", ".join(f"{k} {v[0]:g} to {v[1]:g}" for k, v in own) or "-"] for own in spaces]
+        cells = [
+            [", ".join(f"{k} {v[0]:g} to {v[1]:g}" for k, v in space) or "-"] for space in spaces
+        ]
         tables["Search spaces"] = table(["ranges"], cells, 1)
     return tables
 

@@ -14,6 +14,7 @@ from deepgames.analysis.movement import Suspect, layer_norms, movements, suspect
 from deepgames.game.game import Game
 from deepgames.game.standings import guarantees
 from deepgames.game.state import GameState
+from deepgames.game.teams import Teams
 from deepgames.lab.build.experiment import Experiment
 from deepgames.lab.config.bad_input import BadInput
 from deepgames.lab.config.schema import TrainConfig
@@ -72,8 +73,14 @@ def before_round(state: GameState) -> tuple[Params, list[Sum]]:
 def round_norms(
     game: Game, state: GameState, params: Params, squares: list[Sum]
 ) -> dict[str, jax.Array]:
-    """Each layer's `ROUND_NORMS`, in the one round that led to `state`."""
-    layers, found = game.roster(state), {}
+    """Each layer's `ROUND_NORMS`, in the one round that led to `state`.
+
+    For a team that takes several steps in a round, they are those of an average step.
+    """
+    layers, found, steps = game.roster(state), {}, dict[str, int]()
+    if isinstance(game, Teams):
+        for team, (its_game, side) in zip(state.params, game.sides(state), strict=True):
+            steps |= dict.fromkeys(its_game.roster(side), game.steps.get(team, 1))
     old, new = (
         layers.group(jax.tree.map(lambda leaf: leaf.astype(wide(leaf.dtype)), weights))
         for weights in (params, state.params)
@@ -86,7 +93,9 @@ def round_norms(
         gradient = ((now.total - then.total) - (now.excess - then.excess)).sum()
         step = sum(jnp.square(b - a).sum() for a, b in zip(old[name], new[name], strict=True))
         weights = sum(jnp.square(leaf).sum() for leaf in old[name])
-        found[name] = jnp.sqrt(jnp.stack([jnp.maximum(gradient, 0), step, weights]))
+        count = steps.get(name, 1)
+        squared = [jnp.maximum(gradient, 0) / count, step / count**2, weights]
+        found[name] = jnp.sqrt(jnp.stack(squared))
     return found
 
 
