@@ -5,8 +5,8 @@ import pandas as pd
 import pytest
 
 from deepgames import lab
-from deepgames.lab.build.experiment import prepare
 from deepgames.lab import BadInput
+from deepgames.lab.build.experiment import prepare
 from deepgames.lab.config.catalogue import Catalogue
 from deepgames.lab.store.formatting import at_most
 from deepgames.report.reading import read_run
