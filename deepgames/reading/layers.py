@@ -103,7 +103,7 @@ def _join_biases(
     owners: dict[int, ReadLayer] = {}
     joints = set()
     for *_, layer, view, use, node in sorted(found, key=lambda each: each[:2]):
-        is_free = view.leaf not in layers or layers[view.leaf].kind in ("elementwise", "embedding")
+        is_free = view.leaf not in layers or layers[view.leaf].kind not in ("dense", "convolution")
         if layer.bias is None and is_free and owners.setdefault(view.leaf, layer) is layer:
             layer.bias = view.leaf
         if layer.bias == view.leaf:

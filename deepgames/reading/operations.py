@@ -20,7 +20,8 @@ UNCHANGED = _names(
 )
 RESHAPING = _names("broadcast_in_dim reshape squeeze transpose rev")
 CUTTING = _names("slice split unstack dynamic_slice gather")  # each result is part of the operand
-JOINING = _names("concatenate stack pad tile dynamic_update_slice scatter scatter-add scatter_add")
+UPDATING = _names("dynamic_update_slice scatter scatter-add scatter_add")  # of the first operand
+JOINING = UPDATING | _names("concatenate stack pad tile")
 MOVING = UNCHANGED | RESHAPING | CUTTING | JOINING
 ARITHMETIC = _names("add add_any sub mul div neg")
 SMOOTH = _names(

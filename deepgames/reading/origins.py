@@ -185,7 +185,8 @@ class Origins:
             origin |= Provenance.RANK
         if name in ops.MOVING | {"stop_gradient"}:
             origin |= every & Provenance.RANK
-        if name in ("rsqrt", "sqrt") or name not in ops.PRODUCTS and Provenance.NORMALISED in every:
+        is_a_spread = name in ("rsqrt", "sqrt") and every & SOURCES  # unlike the root of a width
+        if is_a_spread or name not in ops.PRODUCTS and Provenance.NORMALISED in every:
             origin |= Provenance.NORMALISED
         return origin | self._statistic(node, given)
 

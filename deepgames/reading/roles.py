@@ -23,6 +23,8 @@ def _is_frozen_layer(node: Node, place: int, trace: Trace) -> bool:
     """Whether it multiplies that operand by a matrix which no product has made from the data."""
     if node.name not in ops.PRODUCTS or place > 1:
         return False
+    if ops.hot_axis(node.inputs[1 - place]) is not None:  # labels that pick out their scores
+        return False
     has_units = node.name != "dot_general" or bool(ops.dot_axes(node, 1 - place)[1])
     return (
         has_units

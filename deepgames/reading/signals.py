@@ -293,7 +293,7 @@ def merge_seen(parts: Seen, weights: ArrayLike | None = None) -> Seen:
     >>> merge_seen(parts).awake[""].tolist()
     [True, False, True, False]
     """
-    if any(flags.ndim != 2 for flags in parts.awake.values()):
+    if not isinstance(parts, Seen) or any(flags.ndim != 2 for flags in parts.awake.values()):
         raise ValueError("merge_seen needs micro-batches on a first axis, as lax.scan stacks them.")
     count = len(jax.tree.leaves(parts)[0])
     weights = jnp.ones(count) if weights is None else jnp.asarray(weights, float)

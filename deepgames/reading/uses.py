@@ -69,6 +69,9 @@ class Uses:
                 for view in self.views.get(value, ()):
                     self._follow(view, node, place)
         self.of = {leaf: self._settled(found) for leaf, found in self.of.items()}
+        for leaf, found in self.of.items():
+            if all(use.kind == "elementwise" for use in found) and any(map(self._strays, found)):
+                self.lost.setdefault(leaf, "its way to a product or a lookup cannot be followed")
 
     def _settled(self, found: list[Use]) -> list[Use]:
         """A leaf's uses, once it is known which of them only prepare it for a product."""
@@ -78,10 +81,29 @@ class Uses:
             found = [use for use in found if not use.weights.is_bent]
         changed = [u for u in found if u.kind != "elementwise" and not u.weights.is_exact]
         before = _ancestors([use.node.inputs[use.place] for use in changed])
+        has_more_than_squares = not all(map(self._is_a_square, found))
         for use in found:
-            if use.kind == "dense" and use.output in before:  # as in a spectral norm
+            is_a_penalty = has_more_than_squares and self._is_a_square(use)
+            is_a_norm = use.output in before  # such as a spectral one
+            if use.kind == "dense" and (is_a_penalty or is_a_norm):
                 use.kind = "elementwise"
         return found
+
+    def _is_a_square(self, use: Use) -> bool:
+        """Whether it is a product of the leaf with itself, as vdot(w, w) and w @ w.T are."""
+        others = self.views.get(use.node.inputs[1 - use.place], ()) if use.kind == "dense" else ()
+        return any(view.leaf == use.weights.leaf and not view.picks for view in others)
+
+    def _strays(self, use: Use) -> bool:
+        """Whether a matrix was lost from view, as in a QR, and yet meets the data as weights."""
+        waiting = [use.node.inputs[use.place]] if use.weights.is_matrix else []
+        for value in waiting:
+            for node, _ in value.readers if Provenance.DATA not in self._origins[value] else ():
+                has_data = any(Provenance.DATA in self._origins[v] for v in node.inputs)
+                if has_data and node.name in ops.PRODUCTS | {"gather"}:
+                    return True
+                waiting += [result for result in node.outputs if result not in waiting]
+        return False
 
     def _go_on(self, view: View, node: Node, place: int) -> None:
         """Two ways from a leaf may meet again, as in w * sigmoid(w), and are then one."""
@@ -112,7 +134,7 @@ class Uses:
         elif _bends(node, place) and self._is_still_a_weight(view, node, place):
             self._go_on(view.but(is_bent=True), node, place)
             use = self._use_elementwise(view, node, place)
-            if name in ops.ELEMENTWISE or ops.inner_operations(node) is not None:
+            if name in ops.ELEMENTWISE | ops.UPDATING or ops.inner_operations(node) is not None:
                 self._bends.add(use)  # but statistics would take a gradient to sleepers
         elif name in _HIDING and not view.picks and (view.is_matrix or not view.is_bent):
             self.lost.setdefault(view.leaf, f"it is used inside {_HIDING[name]}")
@@ -151,14 +173,12 @@ class Uses:
         if other.size == 1 or self.views.get(other):  # such as its spectral norm, or a factor
             return True
         if Provenance.WEIGHTS not in origin:  # a mask, or frozen weights
-            return node.name == "mul" or other.shape == view.shape
+            return node.name in ops.UPDATING | {"mul"} or other.shape == view.shape
         # It is made from masked weights, as their norm is, and not from what they compute.
-        made_of = _ancestors([other], ops.PRODUCTS)
-        return (
-            not view.picks
-            and self._leaves[view.leaf] in made_of
-            and Provenance.SCORED not in origin
-        )
+        made_of = {other} | _ancestors([other], ops.PRODUCTS)
+        products = [v for v in made_of if v.maker and v.maker.name in ops.PRODUCTS]
+        leaves = {own.leaf for value in made_of for own in self.views.get(value, ())}
+        return not view.picks and view.leaf in leaves and all(map(self.views.get, products))
 
     def _look_up(self, view: View, node: Node, place: int, axis: int) -> None:
         """A product with one-hot rows is a lookup."""
@@ -213,13 +233,18 @@ class Uses:
             for reader, _ in value.readers:
                 if reader.name in ops.PRODUCTS:
                     return all(self.views.get(value) for value in node.inputs)
-                if reader.name in ops.ARITHMETIC | ops.UNCHANGED | ops.RESHAPING:
+                is_masked = reader.name == "select_n" and (
+                    Provenance.WEIGHTS not in self._origins[reader.inputs[0]]
+                )
+                if is_masked or reader.name in ops.ARITHMETIC | ops.UNCHANGED | ops.RESHAPING:
                     waiting += reader.outputs
         return False
 
 
 def _bends(node: Node, place: int) -> bool:
     """Whether each number of an operand is changed where it stands, as by tanh or a quantiser."""
+    if node.name in ops.UPDATING:
+        return place == 0
     is_own = ops.inner_operations(node, _STATISTICS) is not None
     return (
         node.name in ops.ELEMENTWISE or is_own and node.inputs[place].shape == node.outputs[0].shape

@@ -199,6 +199,8 @@ def moved(view: View, node: Node, place: int) -> list[tuple[Value, View]]:
         found = _looked_up(view, node)
     elif view.picks:
         return []
+    elif name == "pad" and all(min(pad) >= 0 == pad[2] for pad in node.params["padding_config"]):
+        found = view.but(corner=tuple(before for before, *_ in node.params["padding_config"]))
     elif name == graph.SLICE:
         turn = node.scans[-1], view.tables[0] - view.tables[0][0]
         found = placed(view, node, place).but(turns=(*view.turns, turn))

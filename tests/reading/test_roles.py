@@ -6,6 +6,7 @@ import jax.numpy as jnp
 import numpy as np
 import optax
 import pytest
+from jax.flatten_util import ravel_pytree
 from jax.lax import stop_gradient
 
 import deepgames as dg
@@ -55,6 +56,16 @@ def lora(p, ids):
     return error(h @ FROZEN + 0.5 * (h @ p["a"] @ p["b"]))
 
 
+def dora(p, ids):
+    merged = FROZEN + p["a"] @ p["b"]
+    return error(trunk(p, ids) @ (merged / jnp.linalg.norm(merged, axis=0)))
+
+
+def by_ctc(p, ids):
+    logits = (trunk(p, ids) @ p["head"])[None]
+    return optax.ctc_loss(logits, jnp.zeros((1, 4)), ids[None, :2], jnp.zeros((1, 2))).mean()
+
+
 def hidden_head(p, ids):
     return error(jax.lax.cond(ids[0] > 0, jnp.dot, jnp.dot, trunk(p, ids), p["head"]))
 
@@ -67,6 +78,8 @@ MODELS = {
     "actor-critic": (actor_critic, HEAD | {"value": "output"}),
     "lora": (lora, FACTORS),
     "merged lora": (lambda p, i: error(trunk(p, i) @ (FROZEN + p["a"] @ p["b"])), FACTORS),
+    "dora": (dora, FACTORS),
+    "labels in a product": (by_ctc, HEAD),
     "linear": (lambda p, i: error(trunk(p, i) @ p["a"] @ p["b"]), {"a": "hidden", "b": "output"}),
     "frozen head": (lambda p, i: error(trunk(p, i) @ FROZEN), {}),
     "stopped head": (lambda p, i: error(trunk(p, i) @ stop_gradient(p["head"])), {}),
@@ -82,6 +95,73 @@ def test_roles(name):
     loss, expected = MODELS[name]
     found = {name: own.role for name, own in dg.read(loss, WEIGHTS, IDS).roster.items()}
     assert found == dict.fromkeys(SHAPES, "other") | TRUNK | expected
+
+
+PENALTIES = {
+    "vdot": lambda p: optax.tree.vdot(p, p),
+    "flat": lambda p: (flat := ravel_pytree(p)[0]) @ flat,
+    "orthogonal": lambda p: sum(jnp.sum((p[name] @ p[name].T) ** 2) for name in ("w", "head")),
+}
+
+
+def units_of(reading):
+    return {n: (own.kind, own.role, own.units, own.size) for n, own in reading.roster.items()}
+
+
+@pytest.mark.parametrize("name", PENALTIES)
+def test_a_product_of_weights_with_themselves_is_no_layer(name):
+    def loss(p, x):
+        return PENALTIES[name](p) + error(jnp.tanh(x @ p["w"] + p["bias"]) @ p["head"])
+
+    p = {"w": WEIGHTS["w"], "bias": jnp.ones(8), "head": FROZEN}
+    wanted = {"w": ("dense", "hidden", 8, 7), "head": ("dense", "output", 10, 8)}
+    assert units_of(dg.read(loss, p, jnp.ones((4, 6)))) == wanted
+
+
+@pytest.mark.parametrize(
+    "after", [lambda z, x: z + jax.nn.standardize(x), lambda z, x: z / jnp.linalg.norm(z)]
+)
+def test_a_bias_beside_a_normalisation_stays_with_its_kernel(after):
+    def loss(p, x):
+        return error(after(x @ p["w"] + p["bias"], x))
+
+    reading = dg.read(loss, {"w": jnp.ones((8, 8)), "bias": jnp.ones(8)}, jnp.ones((4, 8)))
+    assert units_of(reading) == {"w": ("dense", "output", 8, 9)}
+
+
+def test_the_root_of_a_width_is_no_normalisation():
+    reading = dg.read(lambda shift, x: error(x * jnp.sqrt(10) + shift), FROZEN[0], FROZEN[:4])
+    assert reading.roster[""].kind == "elementwise"
+
+
+def test_masked_factors_keep_their_units():
+    def loss(p, x):
+        return error(x @ jnp.where(np.tri(8, 10) > 0, p["a"] @ p["b"], 0))
+
+    found = units_of(dg.read(loss, {name: WEIGHTS[name] for name in "ab"}, jnp.ones((4, 8))))
+    assert found == {"a": ("dense", "hidden", 2, 8), "b": ("dense", "hidden", 10, 2)}
+
+
+def test_a_padded_kernel_keeps_its_units():
+    def loss(w, x):
+        return error(jax.nn.relu(x @ jnp.pad(w, [(0, 0), (1, 2)])))
+
+    w, x = WEIGHTS["w"], WEIGHTS["table"][:4]
+    seen = dg.read(loss, w, x).observe(w, x)[2]
+    np.testing.assert_allclose(seen.shares[""], np.mean(np.asarray(x) @ np.asarray(w) > 0, axis=0))
+
+
+@pytest.mark.parametrize(
+    ("name", "change"),
+    [
+        ("head", lambda w: jnp.linalg.qr(w.T)[0].T),
+        ("table", lambda w: jnp.concatenate([jnp.zeros((1, 6)), w])),
+    ],
+)
+def test_a_matrix_that_is_lost_on_its_way_to_the_data_is_listed_as_unread(name, change):
+    p = {key: WEIGHTS[key] for key in ("table", "w", "head")}
+    reading = dg.read(lambda p, ids: plain(p | {name: change(p[name])}, ids), p, IDS)
+    assert list(reading.unread) == [name] and reading.roster["w"].role == "hidden"
 
 
 def test_roles_are_printed_and_can_be_overridden():
@@ -142,6 +222,7 @@ def spectral(w):
 ELEMENTWISE = {
     "where": lambda w: jnp.where(MASK, w, 0),
     "pruned": lambda w: jnp.where(jnp.abs(w) > 0.5, w, 0),
+    "set": lambda w: w.at[np.diag_indices(6)].set(0),
     "tanh": jnp.tanh,
     "abs": jnp.abs,
     "clip": lambda w: jnp.clip(w, -0.5, 0.5),
