@@ -76,7 +76,8 @@ def is_accumulating() -> bool:
     discards the link's state in between. So nothing in the arguments could show that it is there.
     """
     callers = (frame.f_code for frame, _ in traceback.walk_stack(inspect.currentframe()))
-    return optax.MultiSteps.update.__code__ in callers
+    methods = {optax.MultiSteps.init.__code__, optax.MultiSteps.update.__code__}
+    return not methods.isdisjoint(callers)
 
 
 def refuse_misspelt_awake(extra: Mapping[str, object]) -> None:

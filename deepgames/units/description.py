@@ -13,6 +13,7 @@ import numpy as np
 from flax import serialization
 from jax import Array
 
+from deepgames.units.alarm import is_accumulating
 from deepgames.units.layout import EVERY_OTHER_LAYER
 from deepgames.units.sets import BUILT_IN, ActionSet, same_set
 from deepgames.units.trees import OptState
@@ -111,6 +112,8 @@ class _Static:
 
     key: tuple[tuple[str, Description], ...]
     descriptions: ByLayer = dataclasses.field(compare=False)
+    # So that inside optax.MultiSteps, jit cannot reuse an update that it traced outside.
+    is_accumulating: bool = dataclasses.field(default_factory=is_accumulating)
 
     @staticmethod
     def of(descriptions: ByLayer) -> "_Static":
