@@ -43,6 +43,8 @@ def letters(data):
         ("wiki.train.raw", "wiki.dev.raw", "wiki.test.raw"),
         ("training/test_case.txt", "validation/a.txt", "testing/a.txt"),
         ("StoriesTrain01.txt", "StoriesVal.txt", "TEST.TXT"),
+        ("trainset.txt", "valdata.txt", "testset.txt"),
+        ("training_data/train.txt", "training_data/val.txt", "training_data/test.txt"),
     ],
 )
 def test_text_is_split_by_its_names(names, tmp_path):
@@ -59,6 +61,12 @@ def test_a_folder_that_is_partly_named_for_splits_needs_a_key(name, tmp_path):
         text(tmp_path)
     assert letters(text(tmp_path, named_splits=True)) == ["r", "r", "t"]
     assert letters(text(tmp_path, named_splits=False)) == ["rt", "t", "t"]
+
+
+@pytest.mark.parametrize("names", [("train.txt", "eval.txt"), ("train/a.txt", "heldout/a.txt")])
+def test_what_stands_beside_a_training_set_is_not_trained_on_unasked(names, tmp_path):
+    with pytest.raises(BadInput, match=f"data.named_splits: .*{names[1]} is named for none"):
+        text(write(tmp_path, dict.fromkeys(names, "ab" * 100)))
 
 
 @pytest.mark.parametrize("name", ["the_acid_test.txt", "train_robbery.txt", "contest.txt"])
@@ -96,9 +104,10 @@ def save(path, numbers):
         "split=train/0.parquet split=train/1.parquet split=val/0.parquet split=test/0.parquet",
         "train0.npz train1.npz valid.npz test.npz",
         "@_train_0.npy @_train_1.npy dev_@.npy test/@.npy",
+        "training/@_train0.npy training/@_train1.npy training/@_val.npy training/@_test.npy",
         "a9a.0.tr a9a.1.tr a9a.val a9a.t",
     ],
-    ids=["csv", "xlsx", "hugging face", "hive", "npz", "npy", "libsvm"],
+    ids=["csv", "xlsx", "hugging face", "hive", "npz", "npy", "npy in a subfolder", "libsvm"],
 )
 def test_every_format_is_split_by_its_names(names, tmp_path):
     pieces = [range(1, 11), range(11, 21), SPANS["validation"], SPANS["test"]]
@@ -129,6 +138,12 @@ def test_a_test_file_that_cannot_be_scored_is_refused(test, message, tmp_path):
     write(tmp_path, {"train.csv": TRAIN, "test.csv": test})
     with pytest.raises(BadInput, match=message):
         load_data(path=str(tmp_path), target="y", header=True)
+
+
+@pytest.mark.parametrize("name", ["a.csv.bak", "_b.csv"])
+def test_a_stray_file_is_left_out_with_a_note(name, tmp_path):
+    data = load_data(path=str(write(tmp_path, {"a.csv": TRAIN, name: TRAIN})), target="y")
+    assert len(data.x) == 30 and f"such as {name}." in data.preprocessing["notes"][0]
 
 
 def test_a_separator_that_ends_every_line_makes_no_column(tmp_path):

@@ -80,6 +80,7 @@ def write_npz(path: Path, named: Mapping[str, ArrayLike | None]) -> None:
 def npy_files(folder: Path) -> dict[str, Path]:
     """By the names of their arrays, such as `x_train` or `train/x`."""
     found = [*folder.glob("[!.]*.npy"), *folder.glob("[!.]*/[!.]*.npy")]
+    folder = files.common_folder(found)
     return {file.relative_to(folder).as_posix().removesuffix(".npy"): file for file in found}
 
 

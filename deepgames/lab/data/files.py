@@ -6,6 +6,7 @@ import gzip
 import io
 import lzma
 import math
+import os
 import re
 import zipfile
 import zlib
@@ -66,13 +67,15 @@ def data_files(path: Path, kind: str, notes: list[str]) -> list[Path]:
         return [path]
     files = [file for file in list_files(path) if not _DOCUMENT.fullmatch(file.name)]
     # Spark leaves _SUCCESS and _temporary beside its parts.
-    files = [file for file in files if "/_" not in f"/{file.relative_to(path).as_posix()}"]
-    if not files:
+    usable = [file for file in files if "/_" not in f"/{file.relative_to(path).as_posix()}"]
+    if not usable:
         raise ValueError("it has no files of data.")
-    suffixes = {"csv": {".csv", ".tsv"}, "parquet": {".parquet", ".pq"}}.get(kind, {f".{kind}"})
-    kept = [file for file in files if suffixes.intersection(map(str.lower, file.suffixes))] or files
+    suffixes = {"csv": "csv|tsv", "parquet": "parquet|pq"}.get(kind, kind)
+    ending = re.compile(rf"\.({suffixes})(\.(gz|gzip|bz2|xz|zip))?$", re.IGNORECASE)
+    kept = [file for file in usable if ending.search(file.name)] or usable
     if left := set(files) - set(kept):
-        notes.append(f"Left out {len(left):,} file(s) that are not {kind}, as {min(left).name}.")
+        why = f"are not {kind} or begin with _"
+        notes.append(f"Left out {len(left):,} file(s) that {why}, such as {min(left).name}.")
     return kept
 
 
@@ -80,7 +83,12 @@ def words_of(name: str) -> list[str]:
     """In lower case, without a shard's numbers. LIBSVM's endings .tr and .t are spelt out."""
     name = re.sub(r"\.tr(?=\.|$)", ".train", re.sub(r"\.t(?=\.|$)", ".test", name))
     name = re.sub(r"(?<=[a-z])(?=[A-Z])|\d-of-\d", " ", name)
-    return re.findall(r"[^\W\d_]+", name.lower())
+    return re.findall(r"[^\W\d_]+", re.sub("(?=set|data)", " ", name.lower()))  # as in testset
+
+
+def common_folder(files: Iterable[Path]) -> Path:
+    """The innermost that holds them all. Its name, such as `training_data`, is no file's split."""
+    return Path(os.path.commonpath([file.parent for file in files] or [Path()]))
 
 
 def _naming_part(name: PurePath) -> tuple[str | None, set[str]]:
@@ -106,19 +114,21 @@ def _has_named_splits(path: Path, names: list[Path]) -> bool:
     spellings = {frozenset(words_of(name.name)) for name in unnamed}
     for name, (split, others) in named.items():
         # Beside books.txt, both test.txt and books_test.txt are meant. acid_test.txt is a title.
-        if split in SPLITS[1:] and ("train" in splits or any(map(others.issubset, spellings))):
+        is_meant = split and any(map(others.issubset, spellings))
+        if is_meant or (split in SPLITS[1:] and "train" in splits):
             raise BadInput(
                 f"data.named_splits: in {path}, {name} is named for the {split} set, but "
-                f"{unnamed[0]} is named for none. Set this key to true to train on the files "
-                f"that have no such name, or to false to join all the files."
+                f"{unnamed[0]} is named for none. Name it for train, val or test; or set this key "
+                f"to true to train on the files with no such name, or to false to join them all."
             )
     return False
 
 
 def by_split(files: list[Path], job: Job) -> Files:
     """In the order of their splits. With no names for splits, all are for training."""
-    path, is_named = job.path, job.config.named_splits
-    names = [file.relative_to(path) for file in files if not _DOCUMENT.fullmatch(file.name)]
+    data = [file for file in files if not _DOCUMENT.fullmatch(file.name)]
+    path, is_named = common_folder(data) if job.path.is_dir() else job.path, job.config.named_splits
+    names = [file.relative_to(path) for file in data]
     if not (_has_named_splits(path, names) if is_named is None else is_named):
         if path.is_dir():
             kinds = ", ".join(sorted({file.suffix or "no suffix" for file in files})[:10])
