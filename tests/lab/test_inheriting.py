@@ -83,6 +83,15 @@ def test_other_tokens_are_refused(new, changes, message, started):
         started("abc" * 100, new * 100, changes=changes)
 
 
+def test_ids_of_another_vocabulary_are_refused(tmp_path):
+    np.save(tmp_path / "ids.npy", np.arange(200) % 5)
+    section = {"path": str(tmp_path / "ids.npy"), "context": 8, "vocabulary": 5}
+    (tmp_path / "preprocessing.json").write_text(json.dumps(lab.load_data(**section).preprocessing))
+    changes = {"train.start_from": str(tmp_path), "data.vocabulary": 6}
+    with pytest.raises(lab.BadInput, match="vocabulary: 5 there, and 6 here"):
+        prepare(TEXT | {"data": section}, changes, Catalogue())
+
+
 def test_a_pattern_in_a_command_is_no_yaml_alias():
     assert parse_overrides(["train.start_afresh=*lora*"]) == {"train.start_afresh": "*lora*"}
 
@@ -96,3 +105,5 @@ def test_an_export_carries_its_meaning_into_a_run_that_resumes(tmp_path):
     (tmp_path / "w").unlink()
     lab.resume(second.folder, {"train.rounds": 2})
     pd.testing.assert_frame_equal(*(lab.load(run.folder).predict(PETS) for run in (first, second)))
+    by_place = PETS[["price", "colour", "size"]].to_numpy()  # as the second run's data had them
+    pd.testing.assert_frame_equal(*map(lab.load(second.folder).predict, (PETS, by_place)))

@@ -14,6 +14,7 @@ class Meaning(TypedDict, total=False):
     """A key is absent if the data have no such thing."""
 
     tokens: str  # bytes, characters or ids
+    vocabulary: int  # only of a text's ids, where it is stated and so tells tokenisers apart
     characters: list[str]
     columns: Recipe
     classes: list[Label]
@@ -21,8 +22,8 @@ class Meaning(TypedDict, total=False):
 
 
 SIDES = {
-    "inputs": ("tokens", "characters", "columns"),
-    "outputs": ("tokens", "characters", "classes", "target"),
+    "inputs": ("tokens", "vocabulary", "characters", "columns"),
+    "outputs": ("tokens", "vocabulary", "characters", "classes", "target"),
 }
 
 
@@ -33,6 +34,7 @@ def meaning_of(known: Known) -> Meaning:
         classes = list(range(known["outputs"]))
     found = {
         "tokens": tokens or ("ids" if known.get("vocabulary") else None),
+        "vocabulary": tokens == "ids" and known["outputs"],
         "columns": known.get("columns"),
         "characters" if tokens else "classes": classes,
         "target": known.get("target"),
@@ -56,7 +58,7 @@ def difference(side: str, there: Meaning, here: Meaning) -> str | None:
     """How the "inputs" or the "outputs" differ in meaning, in words."""
     for key in SIDES[side]:
         old, new = _effect(key, there), _effect(key, here)
-        if old == new:
+        if old == new or (key == "vocabulary" and not (old and new)):
             continue
         if isinstance(old, list) and isinstance(new, list):
             if key == "columns" and {s["name"] for s in old} != {s["name"] for s in new}:

@@ -102,7 +102,8 @@ def _read(known: Known, names: list[str], job: Job) -> PyTree:
 def _by_name(table: pd.DataFrame, known: Known, names: list[str]) -> pd.DataFrame:
     """Columns go by name. With no header they go by place, with or without the target's."""
     if list(table.columns) == [str(place) for place in range(table.shape[1])]:
-        layouts = {len(each): each for each in (known["reading"].get("columns", names), names)}
+        whole = known["reading"].get("columns", names)  # `names` may be in an origin's order
+        layouts = {len(whole): whole, len(names): [name for name in whole if name in names]}
         may_trail = known["reading"].get("trailing_separator") or table.shape[1] not in layouts
         if may_trail and table.shape[1] - 1 in layouts and (table.iloc[:, -1] == "").all():
             table = table.iloc[:, :-1]
