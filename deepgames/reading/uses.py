@@ -91,8 +91,12 @@ class Uses:
 
     def _is_a_square(self, use: Use) -> bool:
         """Whether it is a product of the leaf with itself, as vdot(w, w) and w @ w.T are."""
-        others = self.views.get(use.node.inputs[1 - use.place], ()) if use.kind == "dense" else ()
-        return any(view.leaf == use.weights.leaf and not view.picks for view in others)
+        if use.kind != "dense":
+            return False
+        other, leaf = use.node.inputs[1 - use.place], use.weights.leaf
+        if Provenance.DATA in self._origins[other]:  # as w - w0 is
+            return any(view.leaf == leaf and not view.picks for view in self.views.get(other, ()))
+        return self._leaves[leaf] in {other} | _ancestors([other], ops.PRODUCTS)
 
     def _strays(self, use: Use) -> bool:
         """Whether a matrix was lost from view, as in a QR, and yet meets the data as weights."""

@@ -99,7 +99,8 @@ def test_roles(name):
 
 PENALTIES = {
     "vdot": lambda p: optax.tree.vdot(p, p),
-    "flat": lambda p: (flat := ravel_pytree(p)[0]) @ flat,
+    "flat": lambda p: 0.1 * (flat := ravel_pytree(p)[0]) @ flat,
+    "anchored": lambda p: jnp.vdot(moved := p["bias"] - np.arange(8), moved),
     "orthogonal": lambda p: sum(jnp.sum((p[name] @ p[name].T) ** 2) for name in ("w", "head")),
 }
 
