@@ -28,7 +28,7 @@ TEXT = {"model": {"name": "transformer", "width": 8, "depth": 1, "heads": 1}, "p
 def started(tmp_path):
     """The source of a run on `new`, from one on `old`; and the old data."""
 
-    def started(old, new, afresh=None, keys=None, changes=None):
+    def started(old, new, afresh=None, keys=None, changes=None, model=None):
         for name, content in {"old": old, "new": new}.items():
             is_text = isinstance(content, str)
             (tmp_path / name).write_text(content if is_text else content.to_csv(index=False))
@@ -38,7 +38,11 @@ def started(tmp_path):
         section = keys | {"path": str(tmp_path / "new")} | (changes or {})
         origin = {"train.start_from": str(tmp_path), "train.start_afresh": afresh}
         config = (TEXT if is_text else TABLE) | {"data": section}
-        return prepare(config, origin, Catalogue()).source, data
+        if model is None:
+            return prepare(config, origin, Catalogue()).source, data
+        (tmp_path / "own.py").write_text(model)
+        config["model"] = {"name": "own.net"}
+        return prepare(config, origin, Catalogue([tmp_path / "own.py"])).source, data
 
     return started
 
@@ -53,6 +57,20 @@ def test_some_of_the_old_rows_are_prepared_as_they_were(target, started):
 def test_fewer_characters_keep_their_numbers(started):
     source, _ = started("abc" * 100, "cb" * 100)
     assert source.on_host(np.arange(1))[0].tolist() == [[2, 1] * 4]
+
+
+SPARE_ROWS = """
+import flax.linen as nn
+def net(outputs):
+    return nn.Sequential([nn.Embed(128, 4), nn.Dense(outputs)])
+"""
+
+
+def test_a_table_with_rows_to_spare_keeps_its_characters_under_a_fresh_head(started):
+    source, _ = started("abc" * 100, "cb" * 100, ["layers_1"], model=SPARE_ROWS)
+    assert source.on_host(np.arange(1))[0].tolist() == [[2, 1] * 4]
+    with pytest.raises(lab.BadInput, match="inputs .*layers_0/embedding"):
+        started("abc" * 100, "ab!" * 100, ["layers_1"], model=SPARE_ROWS)
 
 
 @pytest.mark.parametrize(

@@ -14,6 +14,8 @@ from deepgames.lab.config.catalogue import Catalogue
 from deepgames.lab.config.schema import Config, DataConfig
 from deepgames.lab.data.dataset import Dataset, Stream
 from deepgames.lab.data.meaning import SIDES, Meaning, difference, meaning_of
+from deepgames.reading.trace import Trace
+from deepgames.units.trees import Inputs, Outputs, Params
 
 Loaded = tuple[Dataset | Stream, DataConfig]
 
@@ -26,12 +28,33 @@ def _shapes(config: Config, known: Mapping[str, Any], catalogue: Catalogue) -> d
     return {name: leaf.shape for name, leaf in leaves if name is not None}
 
 
+def _tables(config: Config, known: Mapping[str, Any], catalogue: Catalogue) -> list[str]:
+    """The weights in which the model looks its inputs up."""
+    model, key = build_setup(config, known, catalogue, 1).adapter, jax.random.key(0)
+
+    def forward(params: Params, x: Inputs) -> tuple[Outputs, None]:
+        return model.evaluate(params, model.start(key, x)[1], x), None
+
+    params = jax.eval_shape(model.start, key, x := blank_inputs(known, 2))[0]
+    trace, names = Trace(forward, params, x, is_batch=True), weight_names(params, {})
+    return [
+        str(names[leaf])
+        for leaf, layer in trace.layers.items()
+        if layer.kind == "embedding"
+        if any(p.indices in trace.origins.example_axis for u in layer.uses for p in u.result.picks)
+    ]
+
+
 def _bound_to(
     side: str, config: Config, known: Mapping[str, Any], catalogue: Catalogue
 ) -> list[str]:
     """The weights that have a row or a column for each of the "inputs" or "outputs"."""
     with blame("model" if config.model else "network", Exception):
         shapes = _shapes(config, known, catalogue)
+        # A table of tokens may have rows to spare, and then its shape would not show it.
+        is_text = side == "inputs" and "tokens" in known["reading"] and not config.teams
+        if is_text and (tables := _tables(config, known, catalogue)):
+            return tables
     wider: dict[str, object]
     if side == "inputs" and known["columns"]:
         widths, wider = set(known["shape"]), {"shape": [known["shape"][0] + 1], "inputs": None}
