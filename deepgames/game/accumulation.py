@@ -63,7 +63,9 @@ def require_a_mean(
         return
     part = jax.tree.map(lambda v: v[::parts], batch)
     traces = [Trace(lambda *given: (loss(*given), None), params, b, True) for b in (part, batch)]
-    if not isinstance(traces[0].shapes[0], tuple) and (why := why_not_a_mean(*traces)):
+    if not isinstance(traces[0].shapes[0], tuple) and (
+        why := why_not_a_mean(traces[0], traces[1], parts)
+    ):
         raise ValueError(
             f"With accumulate, this loss would differ from the whole batch's, as {why}. If it is a "
             f"mean over some tokens or examples, return the pair (mean, their count). If it is a "

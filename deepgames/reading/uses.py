@@ -181,7 +181,7 @@ class Uses:
         # It is made from masked weights, as their norm is, and not from what they compute.
         made_of = {other} | _ancestors([other], ops.PRODUCTS)
         products = [v for v in made_of if v.maker and v.maker.name in ops.PRODUCTS]
-        leaves = {own.leaf for value in made_of for own in self.views.get(value, ())}
+        leaves = {view.leaf for value in made_of for view in self.views.get(value, ())}
         return not view.picks and view.leaf in leaves and all(map(self.views.get, products))
 
     def _look_up(self, view: View, node: Node, place: int, axis: int) -> None:

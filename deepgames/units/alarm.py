@@ -66,7 +66,7 @@ def told_awake(
         )
     others = {entry.name for entry in layout.division.layers} - set(layers)  # type: ignore[union-attr]
     flags = {**(seen.awake if seen else {}), **(awake or {})}
-    return {name: own for name, own in flags.items() if name not in others}
+    return {name: woke for name, woke in flags.items() if name not in others}
 
 
 def is_accumulating() -> bool:

@@ -49,8 +49,8 @@ def for_the_part(player: Players, layers: Roster, layout: Layout | None) -> Play
     if len(read) == len(layers):
         return player
     named = named_layers(player, read, "player")
-    rest = {name: own for name, own in player.items() if name == EVERY_OTHER_LAYER}
-    return rest | {name: own for name, own in named.items() if name in layers}
+    rest = {name: rule for name, rule in player.items() if name == EVERY_OTHER_LAYER}
+    return rest | {name: rule for name, rule in named.items() if name in layers}
 
 
 def as_subtree(layer: LayerEntry, values: list[Array]) -> dict[str, Array]:
@@ -96,9 +96,9 @@ def assign_players(player: Players, layers: Roster, params: Params) -> Assignmen
     )
     spared = [
         name
-        for name, own in assignment.descriptions.items()
+        for name, about in assignment.descriptions.items()
         if layers[name].kind == NORMALISATION and name not in named
-        if own.within is not None and own.scope != "whole"
+        if about.within is not None and about.scope != "whole"
     ]
     if spared:
         warnings.warn(
@@ -114,7 +114,9 @@ def assign_players(player: Players, layers: Roster, params: Params) -> Assignmen
 
 def signals_of(descriptions: Collection[Description]) -> frozenset[str]:
     """Those of a layer's inputs, δ and second moments that any of the players would use."""
-    return frozenset(SIGNALS) & {name for own in descriptions for name in own.needs | own.takes}
+    return frozenset(SIGNALS) & {
+        name for about in descriptions for name in about.needs | about.takes
+    }
 
 
 def signals_asked_for(tx: Rule, layers: Roster, params: Params) -> frozenset[str]:

@@ -117,11 +117,15 @@ class _Static:
 
     @staticmethod
     def of(descriptions: ByLayer) -> "_Static":
-        def hashable(own: Description) -> Description:
-            stand_in: Any = own.within if isinstance(own.within, BUILT_IN) else type(own.within)
-            return dataclasses.replace(own, within=stand_in)
+        def hashable(about: Description) -> Description:
+            stand_in: Any = (
+                about.within if isinstance(about.within, BUILT_IN) else type(about.within)
+            )
+            return dataclasses.replace(about, within=stand_in)
 
-        return _Static(tuple((n, hashable(own)) for n, own in descriptions.items()), descriptions)
+        return _Static(
+            tuple((n, hashable(about)) for n, about in descriptions.items()), descriptions
+        )
 
 
 @jax.tree_util.register_dataclass
@@ -139,17 +143,21 @@ class DescribedState:
 
     @staticmethod
     def of(inner: OptState, descriptions: ByLayer) -> "DescribedState":
-        sets: Any = {n: own.within for n, own in descriptions.items() if _holds_arrays(own.within)}
+        sets: Any = {
+            n: about.within for n, about in descriptions.items() if _holds_arrays(about.within)
+        }
         static = {
-            name: dataclasses.replace(own.composed(), within=None if name in sets else own.within)
-            for name, own in descriptions.items()
+            name: dataclasses.replace(
+                about.composed(), within=None if name in sets else about.within
+            )
+            for name, about in descriptions.items()
         }
         return DescribedState(inner, sets, _Static.of(static))
 
     def descriptions(self) -> ByLayer:
         return {
-            name: dataclasses.replace(own, within=self.array_sets.get(name, own.within))
-            for name, own in self.static.descriptions.items()
+            name: dataclasses.replace(about, within=self.array_sets.get(name, about.within))
+            for name, about in self.static.descriptions.items()
         }
 
     def __getattr__(self, name: str) -> Any:
@@ -200,8 +208,8 @@ def read_descriptions(state: OptState, scope: Scope | None = None) -> ByLayer:
     names = dict.fromkeys([EVERY_OTHER_LAYER, *(name for link in links for name in link)])
 
     def at(link: Mapping[str, Description], name: str) -> Description:
-        silent = Description(scope=next((own.scope for own in link.values()), None))
-        own = link.get(name, link.get(EVERY_OTHER_LAYER, silent))
-        return dataclasses.replace(own, scope=scope or own.scope)
+        silent = Description(scope=next((about.scope for about in link.values()), None))
+        about = link.get(name, link.get(EVERY_OTHER_LAYER, silent))
+        return dataclasses.replace(about, scope=scope or about.scope)
 
     return {n: combine([Description(scope), *(at(link, n) for link in links)]) for n in names}

@@ -164,11 +164,11 @@ class Roster(Mapping[str, LayerEntry]):
 
     def _table(self) -> str:
         rows = [("layer", "kind", "role", "units", "size", "can its units sleep?")]
-        for name, own in self.items():
-            sleep = f"no: {own.why_awake}" if own.why_awake else "yes"
-            sleep = "only when a gradient is all zero" if own.kind == "unread" else sleep
-            units, size = str(own.units), str(own.size)
-            rows.append((name or "(root)", str(own.kind), str(own.role), units, size, sleep))
+        for name, layer in self.items():
+            sleep = f"no: {layer.why_awake}" if layer.why_awake else "yes"
+            sleep = "only when a gradient is all zero" if layer.kind == "unread" else sleep
+            units, size = str(layer.units), str(layer.size)
+            rows.append((name or "(root)", str(layer.kind), str(layer.role), units, size, sleep))
         a, b, c, d, e, _ = (max(map(len, column)) for column in zip(*rows, strict=True))
         return "\n".join(
             f"{name:{a}}  {kind:{b}}  {role:{c}}  {units:>{d}}  {size:>{e}}  {sleep}"
@@ -329,8 +329,8 @@ def split_overrides(layout: Overrides | None) -> tuple[Any, dict[str, Any]]:
     """Those that choose unit axes, and those that join layers."""
     if not isinstance(layout, Mapping):
         return {} if layout is None else {EVERY_OTHER_LAYER: layout}, {}
-    joins = {n: own for n, own in layout.items() if np.asarray(own).dtype.kind == "U"}
-    return {name: own for name, own in layout.items() if name not in joins}, joins
+    joins = {n: given for n, given in layout.items() if np.asarray(given).dtype.kind == "U"}
+    return {name: given for name, given in layout.items() if name not in joins}, joins
 
 
 def joined(entries: dict[str, LayerEntry], joins: Mapping[str, Any]) -> dict[str, LayerEntry]:
@@ -414,7 +414,9 @@ def roster(params: Params, *, layout: Layout | None = None) -> Roster:
         found.setdefault(name, {})[role] = Leaf.of(role, index, path, value, ())
     axes, joins = split_overrides(layout)
     chosen = by_layer(axes, found, "layout")
-    entries = {name: entry_by_names(name, own, chosen[name]) for name, own in found.items()}
+    entries = {
+        name: entry_by_names(name, of_layer, chosen[name]) for name, of_layer in found.items()
+    }
     return Roster(joined(entries, joins), structure)
 
 

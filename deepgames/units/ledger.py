@@ -13,7 +13,14 @@ from jax.typing import DTypeLike
 
 from deepgames._xla.batching import only_if
 from deepgames._xla.products import inner
-from deepgames.units.alarm import Awake, Seen, refuse_misspelt_awake, told_awake, who_is_awake
+from deepgames.units.alarm import (
+    Awake,
+    Seen,
+    is_accumulating,
+    refuse_misspelt_awake,
+    told_awake,
+    who_is_awake,
+)
 from deepgames.units.layout import NORMALISATION, Layout, Matrix, Roster, roster
 from deepgames.units.population import PopulationState
 from deepgames.units.referee import Sets, sets_by_layer
@@ -102,6 +109,8 @@ class LedgerState(NamedTuple):
     reach: Array
     clock: Array  # rounds since Σ g was last settled
     skipped: Array  # a float, so that NaN can mean unknown
+    # Its structure differs inside optax.MultiSteps, so jit cannot reuse an update traced outside.
+    accumulating: tuple[()] | None = None
 
     def by_layer(self) -> dict[str, Account]:
         pages = unstacked(self.pages, axis=self.rounds.ndim - 1)
@@ -242,6 +251,7 @@ def _entered(ledger: LedgerState, now: _Round) -> LedgerState:
         jnp.maximum(ledger.reach, norms),
         clock % SETTLE_EVERY,
         ledger.skipped + ~is_finite,
+        ledger.accumulating,
     )
 
 
@@ -329,7 +339,8 @@ def track_regret(
         zeros = jnp.zeros(units, jnp.result_type(jnp.float32, *types))
         counts = jnp.zeros((), jnp.int32), jnp.zeros((), jnp.float32)
         played, squares = (Sum.zeros(zeros.shape, zeros.dtype) for _ in range(2))
-        return LedgerState(pages, zeros.astype(jnp.int32), played, squares, zeros, *counts)
+        mark = () if is_accumulating() else None
+        return LedgerState(pages, zeros.astype(jnp.int32), played, squares, zeros, *counts, mark)
 
     def update(
         updates: Updates,

@@ -198,11 +198,12 @@ def keywords_of(rule: Rule) -> tuple[dict[str, bool], bool]:
     """Each keyword that its `update` names, with whether it is required; and if it takes any."""
     found = list(inspect.signature(rule.update).parameters.values())
     named = {
-        own.name: own.default is own.empty
-        for place, own in enumerate(found)
-        if own.kind is own.KEYWORD_ONLY or (place > 2 and own.kind is own.POSITIONAL_OR_KEYWORD)
+        argument.name: argument.default is argument.empty
+        for place, argument in enumerate(found)
+        if argument.kind is argument.KEYWORD_ONLY
+        or (place > 2 and argument.kind is argument.POSITIONAL_OR_KEYWORD)
     }
-    return named, any(own.kind is own.VAR_KEYWORD for own in found)
+    return named, any(argument.kind is argument.VAR_KEYWORD for argument in found)
 
 
 def with_keywords(description: Description, rule: Rule) -> Description:
@@ -239,9 +240,9 @@ def _described_part(player: Rule, like: Params, scope: Scope) -> list[DescribedS
 
 def describe(player: Rule, shapes: Shapes) -> ByLayer:
     """What any transformation says about itself. One that says nothing plays as a unit."""
-    own = getattr(player, "description", None)
-    if own is not None and (own.scope == "layer" or own.guarantee or own.stays_within):
-        return {EVERY_OTHER_LAYER: own}
+    stated = getattr(player, "description", None)
+    if stated is not None and (stated.scope == "layer" or stated.guarantee or stated.stays_within):
+        return {EVERY_OTHER_LAYER: stated}
     failures: dict[Scope, CannotStart] = {}
     for tried, like in shapes.items():  # its scope is not yet known, nor so what it will accept
         try:
@@ -255,13 +256,13 @@ def describe(player: Rule, shapes: Shapes) -> ByLayer:
         nodes = nodes if scope == tried else _described_part(player, shapes[scope], scope)
         found = read_descriptions(nodes, scope)
         return {name: with_keywords(each, player) for name, each in found.items()}
-    raise failures[own.scope if own is not None and own.scope else "unit"]
+    raise failures[stated.scope if stated is not None and stated.scope else "unit"]
 
 
 def describe_early(player: Rule) -> Description:
     """The description before any weights are known. It is read again once they are."""
-    if (own := getattr(player, "description", None)) is not None:
-        return own
+    if (stated := getattr(player, "description", None)) is not None:
+        return stated
     try:
         nodes = _described_part(player, MADE_UP["unit"], "unit")
     except CannotStart:  # it may well need weights of another shape

@@ -197,6 +197,8 @@ def test_a_bare_loss_in_parts_takes_the_step_of_the_whole_batch(loss):
         (lambda w, b: jnp.mean(squares(w, b), where=b[1]), "divides by something"),
         (lambda w, b: jnp.sum(squares(w, b) * (b[1] / b[1].sum())), "divides by something"),
         (lambda w, b: jnp.sqrt(jnp.mean(squares(w, b))), "the sqrt of"),
+        (lambda w, b: jnp.mean(squares(w, b)) + jnp.sum(squares(w, b)), "one of its terms"),
+        (lambda w, b: jnp.mean(squares(w, b)) / len(b[1]), "one of its terms"),
         (lambda w, b: jnp.max(squares(w, b)), "the reduce_max of"),
         (lambda w, b: jnp.mean(jnp.var(squares(w, b), axis=0)), "the whole batch"),
         (

@@ -148,21 +148,24 @@ def test_the_advised_multi_steps_moves_a_unit_that_sleeps_in_the_last_part(wrap)
     assert state.params["kernel"].tolist() == [[1 - 1 / 2, -1 + 3 / 2]]
 
 
-def test_multi_steps_does_not_reuse_an_update_that_was_traced_outside_it():
+@pytest.mark.parametrize("link", ["player", "ledger"])
+def test_multi_steps_does_not_reuse_an_update_that_was_traced_outside_it(link):
     table = jnp.ones((2, 1))
     reading = dg.read(lambda table, row: table[row].sum(), table, np.array([0]))
     tx = dg.per_unit(optax.sgd(1.0), layout=reading)
+    tx = tx if link == "player" else dg.track_regret(layout=reading)
     jitted = tx._replace(update=jax.jit(tx.update))
 
-    def last_update(tx):
+    def last_round(tx):
         state = tx.init(table)
         for row in np.array([[0], [1]]):
             _, grads, seen = reading.observe(table, row)
             updates, state = tx.update(grads, state, params=table, seen=seen)
-        return updates.ravel().tolist()
+        return (updates if link == "player" else dg.waking_regret(state)[""]).ravel().tolist()
 
-    assert last_update(jitted) == [0, -1]
-    assert last_update(optax.MultiSteps(jitted, 2)) == [-0.5, -0.5]
+    outside, inside = ([0, -1], [-0.5, -0.5]) if link == "player" else ([2, 2], [1, 1])
+    assert last_round(jitted) == outside
+    assert last_round(optax.MultiSteps(jitted, 2)) == inside
 
 
 def test_the_advised_whole_adamw_decays_the_kernel_alone():

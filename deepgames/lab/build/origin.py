@@ -143,7 +143,7 @@ def _misfit(name: str, given: np.ndarray | None, wanted: Any) -> str | None:
         return f"{name} is {'not there' if given is None else 'there, but not in the model'}"
     if given.shape != wanted.shape:
         return f"{name} has shape {given.shape} there, and {wanted.shape} in the model"
-    if len({jnp.issubdtype(own.dtype, jnp.floating) for own in (given, wanted)}) > 1:
+    if len({jnp.issubdtype(array.dtype, jnp.floating) for array in (given, wanted)}) > 1:
         return f"{name} is {given.dtype} there, and {wanted.dtype} in the model"
     is_weight = not name.startswith("monitors/")  # which may hold an infinite bound
     return f"{name} is not finite" if is_weight and not np.isfinite(given).all() else None
@@ -184,6 +184,6 @@ def start_from(
     fresh = params, carried_collections(variables, game.sown_losses)
     leaves, structure = jax.tree.flatten(fresh)
     pairs = zip(matched(origin, *fresh, afresh), leaves, strict=True)
-    chosen = [own if given is None else jnp.asarray(given, own.dtype) for given, own in pairs]
+    chosen = [leaf if given is None else jnp.asarray(given, leaf.dtype) for given, leaf in pairs]
     params, collections = jax.tree.unflatten(structure, chosen)
     return game.init(key, x, params, collections=collections)

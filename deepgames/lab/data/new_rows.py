@@ -37,8 +37,8 @@ def _is_form(node: object) -> bool:
 def _named_leaves(tree: PyTree, is_leaf: Callable[[object], bool]) -> dict[str, Any]:
     """One array is named x. Others are named by their keys or places, as in `image` or `pair/0`."""
     leaves = jax.tree.leaves_with_path(tree, is_leaf)
-    named = {jax.tree_util.keystr(path, simple=True, separator="/"): own for path, own in leaves}
-    return {name.lower() or "x": own for name, own in named.items()}
+    named = {jax.tree_util.keystr(path, simple=True, separator="/"): leaf for path, leaf in leaves}
+    return {name.lower() or "x": leaf for name, leaf in named.items()}
 
 
 def _like(name: str, given: ArrayLike, form: Mapping[str, Any]) -> np.ndarray:
@@ -63,7 +63,7 @@ def _as_trained(rows: PyTree, known: Known) -> Inputs:
     if absent := [name for name in forms if name not in given]:
         raise ValueError(f"it needs an array named {absent[0]}, but has {list(given)}.")
     arrays = [_like(name, given[name], form) for name, form in forms.items()]
-    if len(sizes := {len(own) for own in arrays}) > 1:
+    if len(sizes := {len(array) for array in arrays}) > 1:
         raise ValueError(f"its arrays must be equally long, but have {sorted(sizes)} examples.")
     if known.get("vocabulary"):
         scan(arrays[0], "x: example", known["vocabulary"])

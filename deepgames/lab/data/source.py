@@ -68,9 +68,10 @@ class Source:
         most = config.evaluated
         self.evaluated = {name: fixed_sample(rows, most) for name, rows in data.rows.items()}
         if cut := [f"{len(r):,} {name}" for name, r in data.rows.items() if most and len(r) > most]:
+            each = " each" if len(cut) > 1 else ""
             self._note(
                 f"Figures for the {', '.join(cut)} examples are of a fixed sample of "
-                f"{most:,}{' each' * (len(cut) > 1)}. data.evaluated sets its size."
+                f"{most:,}{each}. data.evaluated sets its size."
             )
         if self.in_order:
             self._note(
@@ -135,7 +136,7 @@ class Source:
         if short := -self._played % self.batch_size:
             self._played += short
             self._note(
-                f"The model's batch statistics need whole batches, so each epoch ends by playing "
+                f"The model needs whole batches, so each epoch ends by playing "
                 f"its first {short} example(s) again."
             )
 

@@ -37,7 +37,7 @@ def has_steps(x: Inputs, y: Targets, job: Job) -> bool:
     if are_tokens(x, y):
         job.note(
             "Took x and y to be tokens, since they are integers of one shape, so losses are in "
-            "nats a token. data.task says otherwise."
+            "nats a token. To change that, set data.task."
         )
     elif is_integers(y) and y.shape[1:] not in ((), (1,)):
         raise BadInput(
@@ -50,7 +50,7 @@ def has_steps(x: Inputs, y: Targets, job: Job) -> bool:
 def _has_classes(by_form: bool, stated: str | None, job: Job) -> bool:
     if stated is None:
         stated = "classification" if by_form else "regression"
-        job.note(f"Took the task to be {stated}; data.task says otherwise.")
+        job.note(f"Took the task to be {stated}. To change that, set data.task.")
     return stated != "regression"
 
 
