@@ -129,6 +129,7 @@ def test_the_best_is_chosen_on_validation_among_settings_that_all_finished(swept
     ("words", "seeds", "message"),
     [
         (["player.learning_rate=0.1,0.1"], 1, "listed twice"),
+        (["player.learning_rate=1,1.0"], 1, "listed twice"),
         (["player.learning_rate=0.1,-1"], 1, "player.learning_rate.*above 0"),
         (["seed=1,2"], 2, "--seeds"),
         (["penalty.l1=1,2"], 6000, "12,000 members"),

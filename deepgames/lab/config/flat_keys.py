@@ -39,11 +39,12 @@ def grid_settings(grid: Mapping[str, Sequence[Any]], seeds: int = 1) -> list[dic
     for key, values in grid.items():
         if isinstance(values, str | Mapping) or not hasattr(values, "__len__") or not len(values):
             raise BadInput(f"{key}: give a list of one or more values, as in {key}=A,B,C.")
-        if len(set(map(repr, values))) < len(values):
-            raise BadInput(f"{key}: a value is listed twice, which would count its runs twice.")
     if (members := seeds * math.prod(map(len, grid.values()))) > MAX_MEMBERS:
         raise BadInput(f"This grid has {members:,} members; a sweep may have {MAX_MEMBERS:,}.")
     lists = [[v.item() if hasattr(v, "item") else v for v in values] for values in grid.values()]
+    for key, values in zip(grid, lists, strict=True):
+        if any(values.count(value) > 1 for value in values):
+            raise BadInput(f"{key}: a value is listed twice, which would count its runs twice.")
     return [dict(zip(grid, values, strict=True)) for values in itertools.product(*lists)]
 
 
