@@ -161,7 +161,10 @@ def resume(
     with held(folder):
         manifest = read_versioned(folder / MANIFEST)
         members = manifest["members"]
-        require_changeable(overrides, [key for key in RESUMABLE if key not in members[0]["swept"]])
+        swept = set(members[0]["swept"])
+        if swept & (lengths := {"train.epochs", "train.rounds"}):  # either would replace the other
+            swept |= lengths
+        require_changeable(overrides, [key for key in RESUMABLE if key not in swept])
         catalogue, loaded = opened(manifest), dict[str, Any]()
         experiments = [
             prepare(config, with_kept_data(folder, config, overrides, catalogue), catalogue, loaded)

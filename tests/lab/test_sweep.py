@@ -146,3 +146,17 @@ def test_resuming_a_finished_sweep_changes_nothing(swept):
     manifest = json.loads((folder / "sweep.json").read_text())
     pd.testing.assert_frame_equal(lab.resume(folder), results)
     assert json.loads((folder / "sweep.json").read_text()) == manifest
+
+
+@pytest.mark.parametrize(("swept_key", "other"), [("epochs", "rounds"), ("rounds", "epochs")])
+def test_a_sweep_of_lengths_cannot_be_extended_to_one_length(swept_key, other, tmp_path):
+    """Its rows would still be labelled with the lengths that were swept."""
+    members = [{"swept": {f"train.{swept_key}": n}, "config": CONFIG} for n in (1, 2)]
+    (tmp_path / "sweep.json").write_text(json.dumps({"format": 3, "members": members}))
+    with pytest.raises(lab.BadInput, match=f"train.{other}: changing it"):
+        lab.resume(tmp_path, {f"train.{other}": 30})
+
+
+def test_a_sweep_that_is_taken_for_a_run_points_to_its_members(swept):
+    with pytest.raises(lab.BadInput, match=r"is a sweep.*members.0000"):
+        lab.load(swept[0])

@@ -174,6 +174,8 @@ def append_rows(path: Path, table: pd.DataFrame) -> None:
 
 def read_summary(folder: Path) -> dict[str, Any]:
     path = folder / "summary.json"
+    if (folder / MANIFEST).is_file():
+        raise BadInput(f"{folder} is a sweep. Give one of its runs, as {folder / 'members/0000'}.")
     if not path.is_file() or not (folder / "config.yaml").is_file():
         raise BadInput(f"{folder} is not a run folder: it needs summary.json and config.yaml.")
     return read_versioned(path)
