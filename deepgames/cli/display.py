@@ -14,7 +14,7 @@ from rich.table import Table
 from deepgames.lab.runs import Run
 from deepgames.lab.store import formatting
 from deepgames.lab.store.folder import printable
-from deepgames.lab.store.formatting import number, percent
+from deepgames.lab.store.formatting import counted, number, percent
 from deepgames.lab.store.results import summarise
 from deepgames.lab.train.loop import OnProgress
 
@@ -112,7 +112,7 @@ def show_run(run: Run) -> None:
     _show_layers(run)
     online = "" if (loss := summary["online_loss"]) is None else f" Online loss {number(loss)}."
     say(
-        f"Player: {summary['player']}. {summary['rounds']:,} rounds in "
+        f"Player: {summary['player']}. {counted(summary['rounds'], 'round')} in "
         f"{summary['train_seconds']:.1f} s, plus {summary['compile_seconds']:.1f} s compiling."
         f"{online}"
     )

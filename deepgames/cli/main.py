@@ -270,8 +270,8 @@ def list_names(plugins: Plugins = None) -> None:
     for name, path in presets().items():
         display.say(f"  {name:<18}{path.read_text('utf-8').splitlines()[0].lstrip('# ')}")
     groups: dict[str, Collection[str]] = {"data set": READERS, **BUILT_INS}
-    groups["plugin function"] = user_functions
+    groups |= {"error": [*BUILT_INS["error"], "mistake"], "plugin function": user_functions}
     for kind, names in groups.items():
         if names:
             lines = textwrap.wrap(", ".join(names), 78, break_on_hyphens=False)
-            display.say("\n  ".join([f"\n{kind.capitalize()}s", *lines]))
+            display.say("\n  ".join(["\n" + kind.capitalize().removesuffix("s") + "s", *lines]))

@@ -85,7 +85,8 @@ def require_trainable(experiment: Experiment) -> None:
     if size % parts:
         raise BadInput(
             f"train.accumulate is {parts}, which does not divide the {size} examples that the "
-            f"data have for a round. Lower train.batch_size to a multiple of it."
+            f"data have for a round. Set train.batch_size to at most {size}, and "
+            f"train.accumulate to a number that divides it."
         )
 
 

@@ -59,7 +59,7 @@ def test_list_shows_presets_players_and_plugins():
     result = deepgames("list", "--plugin", "mine.py")
     assert result.exit_code == 0
     names = {"digits", "mnist-rm", "mnist-adam", "nprop", "optax.adam", "l1_ball", "mine.sink"}
-    assert names <= set(re.split(r"[\s,]+", result.stdout))
+    assert names | {"Teams", "mistake"} <= set(re.split(r"[\s,]+", result.stdout))
 
 
 @pytest.mark.slow
