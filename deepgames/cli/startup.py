@@ -1,5 +1,6 @@
 """What every command sets up first: the cache of compilations, and any other hosts."""
 
+import contextlib
 import importlib.util
 import ipaddress
 import os
@@ -34,12 +35,11 @@ def use_compilation_cache() -> None:
         if "JAX_COMPILATION_CACHE_MAX_SIZE" not in os.environ:
             jax.config.update("jax_compilation_cache_max_size", MAX_BYTES)
     folder = Path(os.environ.get("JAX_COMPILATION_CACHE_DIR", user_cache_path("deepgames") / "xla"))
-    if not os.access(folder, os.W_OK) and folder.exists():
-        return
     # To stay within its size, JAX needs a time of use beside each entry. One that was written with
     # no limit, or by a process that was then killed, has none. An empty one counts as the oldest.
     for entry in folder.glob("*-cache"):
-        entry.with_name(entry.name.removesuffix("cache") + "atime").open("a").close()
+        with contextlib.suppress(OSError):  # the cache may be read-only, or shared with other users
+            entry.with_name(entry.name.removesuffix("cache") + "atime").open("a").close()
 
 
 BIND_ADDRESS = "JAX_COORDINATOR_BIND_ADDRESS"
