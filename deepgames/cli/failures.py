@@ -31,13 +31,15 @@ def _quieten_checkpoints() -> None:
 def _explained(error: BaseException) -> tuple[str, int] | None:
     """One plain message and the exit status, for any error whose cause lies outside deepgames."""
     message = message_of(error)
+    # This comes first, since the key or file that was in hand when memory ran out gets the blame.
+    is_memory = isinstance(error, MemoryError) or isinstance(error.__cause__, MemoryError)
+    if is_memory or _OUT_OF_MEMORY.search(message):
+        advice = "Narrow the model, lower train.batch_size or raise train.accumulate."
+        return f"out of memory. {advice} Any checkpoint that was written is kept.", 1
     if isinstance(error, lab.BadInput):
         return message, 2
     if isinstance(error, KeyboardInterrupt):
         return "interrupted.", 1
-    if isinstance(error, MemoryError) or _OUT_OF_MEMORY.search(message):
-        advice = "Narrow the model, lower train.batch_size or raise train.accumulate."
-        return f"out of memory. {advice} Any checkpoint that was written is kept.", 1
     if line := users_line(error):
         return f"{line}{message}", 2
     return (message, 1) if isinstance(error, OSError) else None

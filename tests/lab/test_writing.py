@@ -13,6 +13,7 @@ import typer
 
 from deepgames import lab
 from deepgames.cli.failures import plain_errors
+from deepgames.lab.config.bad_input import blame
 from deepgames.lab.config.catalogue import Catalogue
 from deepgames.lab.predicting import write_predictions
 from deepgames.lab.store.folder import write_whole
@@ -88,6 +89,7 @@ def test_a_full_disk_leaves_no_part_of_a_file_so_that_a_retry_works(tmp_path, mo
     ("failing", "said", "status"),
     [
         (lambda: bytearray(2**62), "out of memory", 1),
+        (blame("player", Exception)(lambda: bytearray(2**62)), "out of memory", 1),
         (lambda: jax.numpy.zeros(2**50).block_until_ready(), "out of memory", 1),
         (lambda: {}["rate"], "test_writing.py, line", 2),  # as a plugin might, at any time
     ],
