@@ -29,10 +29,9 @@ from deepgames.players.search_space import search_space
 from deepgames.reading.reading import Reading, read
 from deepgames.reading.signals import merge_seen
 from deepgames.units.alarm import Seen
-from deepgames.units.custom_maps import map_regret, track_maps
 from deepgames.units.layout import roster
 from deepgames.units.ledger import relative_regret, skipped_rounds, track_regret, waking_regret
-from deepgames.units.linear_maps import linear_regret, track_linear_regret
+from deepgames.units.maps import linear_regret, map_regret, track_linear_regret, track_maps
 from deepgames.units.player import vector_player
 from deepgames.units.population import per_unit
 from deepgames.units.referee import start_within

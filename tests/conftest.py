@@ -7,6 +7,8 @@ import pytest
 # The command line caches compilations in the user's home. Tests must neither read nor write that.
 os.environ["JAX_ENABLE_COMPILATION_CACHE"] = "false"
 jax.config.update("jax_enable_compilation_cache", False)
+# Nor may a command leave its limit on the size to the tests that have a cache of their own.
+os.environ["JAX_COMPILATION_CACHE_MAX_SIZE"] = "-1"
 # NProp's kernel is kept there too. Workers and commands inherit this folder, and share one build.
 if "PYTEST_XDIST_WORKER" not in os.environ:
     _CACHE = tempfile.TemporaryDirectory()

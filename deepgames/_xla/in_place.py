@@ -103,7 +103,7 @@ def move_units(
 ) -> Any:
     """`jax.vmap(move)` over units; or `move` itself, for a rule that takes a column a unit.
 
-    Such a rule sums over rows as `products` does, which `vmap` would turn into slower products.
+    Such a rule sums over rows as `inner` does, which `vmap` would turn into slower products.
     """
     return (
         move if by_columns and jax.default_backend() == "cpu" else jax.vmap(move, in_axes, out_axes)

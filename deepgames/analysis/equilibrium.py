@@ -6,7 +6,7 @@ import jax.numpy as jnp
 from jax import Array
 
 from deepgames.units.ledger import waking_regret
-from deepgames.units.linear_maps import MomentsState, linear_regret
+from deepgames.units.maps import MomentsState, linear_regret
 from deepgames.units.referee import Sets
 from deepgames.units.trees import Tracked, find_states
 

@@ -10,7 +10,6 @@ from jax.typing import ArrayLike
 from jaxtyping import PyTree
 
 from deepgames._xla.compiling import is_brief, quick_jit
-from deepgames._xla.products import inner
 from deepgames.analysis.products import (
     chunk_size,
     chunk_table,
@@ -27,7 +26,7 @@ from deepgames.units.checks import is_traced, unknown
 from deepgames.units.layout import Layout, Roster, by_layer, check_unit, roster
 from deepgames.units.ledger import support_by_unit
 from deepgames.units.referee import Sets, sets_by_layer
-from deepgames.units.sums import wide
+from deepgames.units.sums import inner, wide
 from deepgames.units.trees import Apply, Batch, Error, Params, Penalty, Updates, batch_size
 
 TOGETHER = "layer"  # in place of a list of units: the layer as one player

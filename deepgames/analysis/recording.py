@@ -11,7 +11,6 @@ from jax import Array
 from jaxtyping import PyTree
 
 from deepgames._xla.compiling import quick_jit
-from deepgames._xla.products import inner
 from deepgames.analysis.convexity import doubt_about_error
 from deepgames.analysis.gaps import Units, chosen_units
 from deepgames.analysis.products import Case, Products
@@ -23,6 +22,7 @@ from deepgames.game.state import GameState
 from deepgames.network.models import BareLoss
 from deepgames.units.layout import by_layer, matrix_of
 from deepgames.units.memory import readable, size_in_bytes
+from deepgames.units.sums import inner
 from deepgames.units.trees import Batch, Inputs, Outputs, Params, batch_size
 
 Cases = dict[str, list[Case]]  # one round as each layer saw it, with a case for each of its parts

@@ -11,7 +11,6 @@ import numpy as np
 from jax import Array
 
 from deepgames._xla.compiling import is_brief, quick_jit
-from deepgames._xla.products import inner
 from deepgames.analysis.products import (
     Case,
     Products,
@@ -28,6 +27,7 @@ from deepgames.units.layout import Layout, Matrix, by_layer, roster, with_units
 from deepgames.units.memory import device_memory
 from deepgames.units.referee import Sets, sets_by_layer
 from deepgames.units.sets import ActionSet, is_outside
+from deepgames.units.sums import inner
 from deepgames.units.trees import Apply, Batch, Error, Inputs, Params, Penalty
 
 Radii = Mapping[str, Array | np.ndarray] | None

@@ -29,7 +29,7 @@ from deepgames.units.alarm import Seen
 from deepgames.units.assignment import Players, assign_players
 from deepgames.units.checks import is_traced, unknown
 from deepgames.units.layout import LayerEntry, Leaf, UnitLayout, leaf_paths, roster
-from deepgames.units.linear_maps import track_linear_regret
+from deepgames.units.maps import track_linear_regret
 from deepgames.units.player import Rule
 from deepgames.units.referee import Sets
 from deepgames.units.sets import ActionSet, Simplex

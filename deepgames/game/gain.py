@@ -6,10 +6,10 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
-from deepgames._xla.products import inner
 from deepgames.units.checks import require_positive
 from deepgames.units.layout import Layout, check_unit, layout_of, roster
 from deepgames.units.ledger import accounts
+from deepgames.units.sums import inner
 from deepgames.units.trees import Index, Params, Tracked
 
 

@@ -13,9 +13,9 @@ import jax.numpy as jnp
 from jax import Array
 from jax.typing import ArrayLike
 
-from deepgames._xla.products import inner
 from deepgames.game.batches import one_loss_an_example
 from deepgames.units.layout import Layout, Matrix, check_unit, roster
+from deepgames.units.sums import inner
 from deepgames.units.trees import Apply, Batch, Error, Index, Params, batch_size
 
 Which = Literal["pred", "grad"]

@@ -9,7 +9,6 @@ import optax
 from jax import Array
 from jax.typing import ArrayLike
 
-from deepgames._xla.products import times
 from deepgames.monitors.interface import (
     Choice,
     Context,
@@ -21,6 +20,7 @@ from deepgames.monitors.interface import (
     scaling,
 )
 from deepgames.units.checks import require_positive
+from deepgames.units.sums import times
 
 Policy = Callable[[Context], ArrayLike]  # gives an arm, or a probability for each arm
 

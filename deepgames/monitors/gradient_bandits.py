@@ -9,7 +9,6 @@ import numpy as np
 import optax
 from jax import Array
 
-from deepgames._xla.products import times
 from deepgames.monitors.interface import (
     Choice,
     Context,
@@ -22,6 +21,7 @@ from deepgames.monitors.interface import (
 from deepgames.units.checks import require, require_positive
 from deepgames.units.description import without_descriptions
 from deepgames.units.fitness import require_fit
+from deepgames.units.sums import times
 from deepgames.units.trees import OptState
 
 

@@ -12,7 +12,6 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from deepgames._xla.products import times
 from deepgames.monitors.interface import (
     Choice,
     Context,
@@ -23,6 +22,7 @@ from deepgames.monitors.interface import (
     with_bias,
 )
 from deepgames.units.checks import require, require_positive
+from deepgames.units.sums import times
 
 
 class Ridge(NamedTuple):

@@ -9,13 +9,12 @@ from jax import Array
 from jaxtyping import PyTree
 
 from deepgames._xla.batching import one_at_a_time
-from deepgames._xla.products import inner, times
 from deepgames.players.ogd import ogd_adaptive
 from deepgames.units.checks import require_positive
-from deepgames.units.linear_maps import total_linear_regret
+from deepgames.units.maps import total_linear_regret
 from deepgames.units.player import Player, vector_player
 from deepgames.units.sets import ActionSet, L2Ball, norm
-from deepgames.units.sums import Sum
+from deepgames.units.sums import Sum, inner, times
 from deepgames.units.trees import OptState
 
 _svd = one_at_a_time(lambda matrix: tuple(jnp.linalg.svd(matrix)))

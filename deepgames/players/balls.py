@@ -15,12 +15,11 @@ import jax.numpy as jnp
 import optax
 from jax import Array
 
-from deepgames._xla.products import inner
 from deepgames.units.layout import NORMALISATION, LayerEntry, Matrix
 from deepgames.units.ledger import OwnBall
 from deepgames.units.player import Player, Rule, describe_early
 from deepgames.units.scopes import layer_player
-from deepgames.units.sums import wide
+from deepgames.units.sums import inner, wide
 from deepgames.units.trees import OptState
 
 

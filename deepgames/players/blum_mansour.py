@@ -7,10 +7,9 @@ import jax.numpy as jnp
 from jax import Array
 from jaxtyping import PyTree
 
-from deepgames._xla.products import inner, times
 from deepgames.players.corners import corner_losses, mixture_of, point_of
 from deepgames.units.player import Player, vector_player
-from deepgames.units.sums import Sum
+from deepgames.units.sums import Sum, inner, times
 from deepgames.units.trees import OptState
 
 

@@ -6,9 +6,9 @@ import jax.numpy as jnp
 import optax.contrib
 from jax import Array
 
-from deepgames._xla.products import inner
 from deepgames.units.player import Player, vector_player
 from deepgames.units.sets import ActionSet, is_outside, norm
+from deepgames.units.sums import inner
 from deepgames.units.trees import OptState
 
 

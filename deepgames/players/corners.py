@@ -7,9 +7,9 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
-from deepgames._xla.products import inner
 from deepgames.units.player import Player, vector_player
 from deepgames.units.sets import ActionSet, L1Ball, Simplex, bring_inside
+from deepgames.units.sums import inner
 from deepgames.units.trees import OptState
 
 # A number for each corner: (plus, minus) on the L1 ball, one vector on the simplex. Keeping the

@@ -7,7 +7,7 @@ import jax.numpy as jnp
 from jax import Array
 
 from deepgames._xla.batching import one_at_a_time
-from deepgames._xla.products import inner, times
+from deepgames.units.sums import inner, times
 
 eigh = one_at_a_time(lambda matrix: tuple(jnp.linalg.eigh(matrix)))
 

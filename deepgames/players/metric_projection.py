@@ -13,8 +13,8 @@ from jax.typing import DTypeLike
 from jaxtyping import PyTree
 
 from deepgames._xla.batching import only_if
-from deepgames._xla.products import inner
 from deepgames.units.sets import ActionSet, L2Ball, is_outside, norm
+from deepgames.units.sums import inner
 
 Product = Callable[[Array], Array]
 

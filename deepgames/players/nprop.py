@@ -19,13 +19,12 @@ from jaxtyping import Float
 
 from deepgames._xla.in_place import not_before
 from deepgames._xla.nprop_kernel import with_kernel
-from deepgames._xla.products import inner, times
 from deepgames.players.metric_projection import Product, project_in_metric
 from deepgames.players.ogd import rate_at
 from deepgames.units.checks import require, require_positive, require_rate, unknown
 from deepgames.units.player import Player, vector_player
 from deepgames.units.sets import ActionSet, require_set
-from deepgames.units.sums import wide
+from deepgames.units.sums import inner, times, wide
 
 ROWS, COLUMNS = 4, 8
 

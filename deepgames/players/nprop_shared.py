@@ -9,7 +9,6 @@ from jax import Array
 from jax.typing import DTypeLike
 
 from deepgames._xla.batching import only_if
-from deepgames._xla.products import inner, times
 from deepgames.players.curvature import Full, LowRank
 from deepgames.players.metric_projection import project_in_metric
 from deepgames.players.ogd import rate_at
@@ -20,7 +19,7 @@ from deepgames.units.memory import require_device_memory, size_in_bytes
 from deepgames.units.player import Player
 from deepgames.units.scopes import layer_player
 from deepgames.units.sets import ActionSet, require_set
-from deepgames.units.sums import wide
+from deepgames.units.sums import inner, times, wide
 
 SKETCH = 8  # random combinations of the units' gradients that stand for them in each round
 LOW_RANK_SKETCH = 2  # fewer, as a refresh then takes time cubic in their number

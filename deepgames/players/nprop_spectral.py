@@ -16,7 +16,6 @@ from jax.typing import DTypeLike
 from jaxtyping import Float
 
 from deepgames._xla.batching import one_at_a_time, only_if
-from deepgames._xla.products import times
 from deepgames.players.muon import ADAMS_SIZE, newton_schulz
 from deepgames.players.ogd import rate_at
 from deepgames.players.plain import require_decays, require_weight_decay
@@ -26,7 +25,7 @@ from deepgames.units.layout import Matrix
 from deepgames.units.player import Player
 from deepgames.units.scopes import layer_player
 from deepgames.units.stacks import Matrices
-from deepgames.units.sums import wide
+from deepgames.units.sums import times, wide
 
 # Many inputs are cut into equal blocks, and moments between blocks are ignored.
 Whitener = Float[Array, "groups blocks side side"]

@@ -7,11 +7,10 @@ import jax.numpy as jnp
 import optax
 from jax import Array
 
-from deepgames._xla.products import inner
 from deepgames.units.checks import require_positive, require_rate
 from deepgames.units.player import Player, vector_player
 from deepgames.units.sets import ActionSet
-from deepgames.units.sums import Sum
+from deepgames.units.sums import Sum, inner
 
 
 class DescentState(NamedTuple):

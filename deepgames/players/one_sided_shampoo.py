@@ -7,7 +7,6 @@ import jax.numpy as jnp
 import optax
 from jax import Array
 
-from deepgames._xla.products import times
 from deepgames.players.curvature import eigh
 from deepgames.players.metric_projection import project_in_metric
 from deepgames.units.checks import require_positive
@@ -16,7 +15,7 @@ from deepgames.units.layout import Matrix
 from deepgames.units.player import Player
 from deepgames.units.scopes import layer_player
 from deepgames.units.sets import ActionSet, require_set
-from deepgames.units.sums import Sum, wide
+from deepgames.units.sums import Sum, times, wide
 
 
 class ShampooState(NamedTuple):

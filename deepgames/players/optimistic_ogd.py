@@ -5,12 +5,11 @@ from typing import NamedTuple
 import jax.numpy as jnp
 from jax import Array
 
-from deepgames._xla.products import inner
 from deepgames.players.ogd import projected_step
 from deepgames.units.checks import require_positive
 from deepgames.units.player import Player, vector_player
 from deepgames.units.sets import ActionSet
-from deepgames.units.sums import Sum
+from deepgames.units.sums import Sum, inner
 
 
 class OptimisticState(NamedTuple):

@@ -8,12 +8,12 @@ import optax
 from jaxtyping import Array, Float
 
 from deepgames._xla.batching import one_at_a_time, only_if
-from deepgames._xla.products import times
 from deepgames.players.plain import Read, adam, matrices_apart, plain
 from deepgames.players.search_space import ADAM_SCALE, MOMENTUM, WEIGHT_DECAY, search_space
 from deepgames.units.checks import require_count
 from deepgames.units.player import Player, Rule
 from deepgames.units.stacks import Matrices
+from deepgames.units.sums import times
 
 Squares = Float[Array, "matrices side side"]
 Sides = dict[str, Squares]

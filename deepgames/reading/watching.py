@@ -10,7 +10,6 @@ from jax import Array
 from jaxtyping import PyTree
 
 from deepgames._xla.jaxprs import Rule, bind
-from deepgames._xla.products import times
 from deepgames.reading.counting import count_components, count_passing
 from deepgames.reading.gates import Fate, Flags, Open, Paths
 from deepgames.reading.graph import Arrays, Node, Notes, Runner, Value
@@ -18,7 +17,7 @@ from deepgames.reading.layers import ReadLayer
 from deepgames.reading.signals import SAMPLE_ROWS, Routed, Signals, by_group, signals_of
 from deepgames.reading.trace import Trace
 from deepgames.reading.uses import Use
-from deepgames.units.sums import wide
+from deepgames.units.sums import times, wide
 
 
 def _second_moments(values: Array) -> Array:

@@ -12,7 +12,6 @@ from jax import Array
 from jax.typing import DTypeLike
 
 from deepgames._xla.batching import only_if
-from deepgames._xla.products import inner
 from deepgames.units.alarm import (
     Awake,
     Seen,
@@ -35,7 +34,7 @@ from deepgames.units.stacks import (
     unpacked,
     unstacked,
 )
-from deepgames.units.sums import Sum, wide
+from deepgames.units.sums import Sum, inner, wide
 from deepgames.units.trees import OptState, Params, Tracked, Updates, find_states
 
 # Keeping Σ g is bound by memory traffic, so its compensation is settled only now and then.

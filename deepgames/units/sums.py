@@ -1,4 +1,4 @@
-"""Running sums that stay accurate over millions of float32 rounds."""
+"""Products at full precision, and running sums that stay accurate over millions of rounds."""
 
 from typing import NamedTuple
 
@@ -10,6 +10,16 @@ from jax.typing import DTypeLike
 def wide(dtype: DTypeLike) -> jnp.dtype:
     """The dtype in which to keep sums of `dtype` values: float32 at least."""
     return jnp.promote_types(dtype, jnp.float32)
+
+
+def times(a: Array, b: Array) -> Array:
+    """A matrix product at its arguments' full precision. By default a GPU would round to TF32."""
+    return jnp.matmul(a, b, precision="highest")
+
+
+def inner(a: Array, b: Array) -> Array:
+    """The inner product over the first axis. As a sum it is not rounded, and it fuses."""
+    return jnp.sum(a * b, axis=0)
 
 
 class Sum(NamedTuple):

@@ -46,6 +46,7 @@ def test_a_coordinator_that_others_cannot_reach_says_so(joined, capsys, monkeypa
 @pytest.mark.slow
 def test_the_cache_keeps_to_its_size_and_survives_an_entry_that_was_cut_short(tmp_path):
     settings = os.environ | {"XDG_CACHE_HOME": str(tmp_path), "JAX_ENABLE_COMPILATION_CACHE": "1"}
+    del settings["JAX_COMPILATION_CACHE_MAX_SIZE"]
 
     def compile_and_list(may_warn=False):
         done = subprocess.run([sys.executable, "-c", COMPILE], env=settings, capture_output=True)

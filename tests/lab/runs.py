@@ -6,10 +6,15 @@ import numpy as np
 import orbax.checkpoint as ocp
 import pandas as pd
 
-from deepgames.lab.build.experiment import Experiment
+from deepgames.lab.build.experiment import Experiment, prepare
 from deepgames.lab.config.catalogue import Catalogue
 from deepgames.lab.data.dataset import Dataset
 from deepgames.lab.data.source import Source
+
+
+def experiment_of(config, overrides=None, plugins=(), **objects):
+    """What `lab.run` would play, with nothing trained."""
+    return prepare(config, overrides or {}, Catalogue(plugins, objects=objects))
 
 
 def on_arrays(config, x, y, classes):

@@ -8,24 +8,23 @@ import numpy as np
 import pytest
 
 import deepgames as dg
-from deepgames.lab.build.experiment import prepare
 from deepgames.lab.config.catalogue import Catalogue
 from deepgames.lab.config.loading import load_config, presets
-from tests.lab.runs import on_arrays
+from tests.lab.runs import experiment_of, on_arrays
 
 
 def experiment_for(preset, overrides=None):
     config = load_config(preset, overrides or {}, Catalogue())
     if config.teams:
-        return prepare(preset, overrides or {}, Catalogue())
+        return experiment_of(preset, overrides or {})
     if config.data.tokens == "ids":  # this file's bytes serve as ids
         small = {"data.tokens": "bytes", "data.dtype": None, "data.vocabulary": None}
         small |= {"data.context": 64, "train.batch_size": 32, "model.depth": 1}
         overrides = small | (overrides or {})
     if config.data.format == "text":
-        return prepare(preset, {"data.path": __file__} | (overrides or {}), Catalogue())
+        return experiment_of(preset, {"data.path": __file__} | (overrides or {}))
     if config.data.name not in ("mnist", "fashion-mnist", None):
-        return prepare(preset, overrides or {}, Catalogue())
+        return experiment_of(preset, overrides or {})
     shape = (28, 28, 1) if config.data.name else (11,)
     x, y = np.zeros((100, *shape), np.float32), np.arange(100, dtype=np.int32) % 10
     return on_arrays(config, x, y, 10)

@@ -11,10 +11,9 @@ import yaml
 
 import deepgames as dg
 from deepgames.lab import BadInput
-from deepgames.lab.build.experiment import prepare
 from deepgames.lab.config.catalogue import Catalogue
 from deepgames.lab.config.loading import load_config
-from tests.lab.runs import on_arrays
+from tests.lab.runs import experiment_of, on_arrays
 
 close = functools.partial(np.testing.assert_allclose, rtol=1e-11, atol=1e-11)
 quick_jit = functools.partial(jax.jit, compiler_options={"xla_backend_optimization_level": 0})
@@ -140,7 +139,7 @@ def test_a_preset_traces_a_round(preset, units):
     if preset == "mnist-conv":  # on noise of MNIST's shape, so that nothing is downloaded
         made = on_noise(preset, (28, 28, 1), 10)
     else:
-        made = prepare(preset, {}, Catalogue())
+        made = experiment_of(preset)
     assert sorted(layer.units for layer in dg.roster(made.check().params).values()) == units
 
 

@@ -11,11 +11,10 @@ from typer.testing import CliRunner
 
 from deepgames import lab
 from deepgames.cli.main import app
-from deepgames.lab.build.experiment import prepare
 from deepgames.lab.certificate.certify import _beats_a_constant
-from deepgames.lab.config.catalogue import Catalogue
 from deepgames.lab.store.formatting import at_least
 from tests.analysis import solves
+from tests.lab.runs import experiment_of
 
 pytestmark = pytest.mark.slow
 
@@ -56,7 +55,7 @@ def gradient(w, x, y):
 @pytest.fixture(scope="module")
 def history():
     """Each round's weights, inputs and labels; then the last weights, on all the training set."""
-    experiment = prepare(CONFIG, {}, Catalogue())
+    experiment = experiment_of(CONFIG)
     x, y = solves.with_ones(experiment.source.resident[0]), experiment.source.resident[1]
     w, rounds, train = np.zeros((7, 2)), [], experiment.source.splits["train"]
     assert len(train) % 7
@@ -161,7 +160,7 @@ def test_a_dead_convnet_is_not_presented_as_a_success(tmp_path):
 def test_a_network_that_never_picks_a_rare_class_may_still_have_learned(tmp_path):
     np.savez(path := tmp_path / "rare.npz", x=np.ones((100, 1)), y=np.arange(100) < 10)
     data = {"path": str(path), "validation": 0, "test": 0}
-    experiment = prepare(CONFIG | {"data": data}, {}, Catalogue())
+    experiment = experiment_of(CONFIG | {"data": data})
     scores = [{"error": 0.1, "loss": share * entropy([0.1, 0.9])} for share in (0.9, 0.99, np.nan)]
     assert [_beats_a_constant(experiment, score) for score in scores] == [True, False, False]
 
@@ -192,7 +191,7 @@ def test_bad_options_are_refused(folder, overrides, message):
 @pytest.mark.parametrize("data", [{"drift": [5, 3]}, {"drift": [3, 3]}])
 def test_drift_needs_rising_rounds(data):
     with pytest.raises(lab.BadInput, match="data.drift"):
-        prepare(CONFIG | {"data": data}, {}, Catalogue())
+        experiment_of(CONFIG | {"data": data})
 
 
 def test_a_folder_that_is_no_run_or_too_new_gets_a_clear_message(folder, tmp_path):

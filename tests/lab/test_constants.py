@@ -8,9 +8,8 @@ import pytest
 
 import deepgames as dg
 from deepgames import lab
-from deepgames.lab.build.experiment import prepare
 from deepgames.lab.build.model import precision_that_runs
-from deepgames.lab.config.catalogue import Catalogue
+from tests.lab.runs import experiment_of
 
 CONFIG = {
     "data": {"name": "regimes", "examples": 50},
@@ -44,7 +43,7 @@ def test_a_constant_outside_its_range_is_refused(name, argument, value, tmp_path
 
 
 def test_negative_momentum_is_allowed():
-    assert prepare(CONFIG, {"player.b1": -0.5}, Catalogue()).config.player.arguments["b1"] == -0.5
+    assert experiment_of(CONFIG, {"player.b1": -0.5}).config.player.arguments["b1"] == -0.5
 
 
 @pytest.mark.parametrize(
@@ -63,7 +62,7 @@ def test_the_network_keeps_its_precision_whatever_a_measure_asks_for(
 ):
     monkeypatch.setattr(jax, "default_backend", lambda: backend)
     with jax.default_matmul_precision(None):
-        experiment = prepare(CONFIG, {"train.precision": asked}, Catalogue())
+        experiment = experiment_of(CONFIG, {"train.precision": asked})
         assert precision_that_runs(experiment.config.train) == recorded
     for context in ("highest", "bfloat16"):
         with jax.default_matmul_precision(context):

@@ -7,10 +7,8 @@ import numpy as np
 import pytest
 
 from deepgames import lab
-from deepgames.lab.build.experiment import prepare
-from deepgames.lab.config.catalogue import Catalogue
 from deepgames.lab.train.summaries import first_norms, known_movements, movement_warnings
-from tests.lab.runs import figures_of
+from tests.lab.runs import experiment_of, figures_of
 
 RATE, SGD = "network.1.player.learning_rate", {"name": "optax.sgd", "learning_rate": 0.05}
 CONFIG = {
@@ -78,7 +76,7 @@ def test_a_frozen_layer_is_told_that_it_did_not_move(tmp_path):
 
 @pytest.fixture(scope="module")
 def experiment():
-    return prepare(CONFIG, {}, Catalogue())
+    return experiment_of(CONFIG)
 
 
 def test_movement_is_unknown_if_the_redrawn_weights_are_not_those_that_it_began_with(experiment):

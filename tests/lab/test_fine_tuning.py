@@ -7,9 +7,8 @@ import pytest
 from safetensors.numpy import load_file
 
 from deepgames import lab
-from deepgames.lab.build.experiment import prepare
-from deepgames.lab.config.catalogue import Catalogue
 from deepgames.lab.config.plugins import naming
+from tests.lab.runs import experiment_of
 
 
 class Adapted(nn.Module):
@@ -29,7 +28,7 @@ class Adapted(nn.Module):
 def after_three_rounds(config):
     objects = {"model": Adapted}
     config = {"data": {"name": "parity", "bits": 4}, "train": {"batch_size": 8}} | config
-    experiment = prepare(config, naming(objects), Catalogue(objects=objects))
+    experiment = experiment_of(config, naming(objects), **(objects))
     game, batch = experiment.game, experiment.sample(8)
 
     def play():

@@ -8,11 +8,10 @@ import pandas as pd
 import pytest
 
 from deepgames.lab import BadInput, load_data
-from deepgames.lab.build.experiment import prepare
-from deepgames.lab.config.catalogue import Catalogue
 from deepgames.lab.config.schema import DataConfig
 from deepgames.lab.data.new_rows import prepare_rows
 from deepgames.lab.store.reopening import require_same_data
+from tests.lab.runs import experiment_of
 from tests.lab.test_text import joined, text
 
 IDS = np.random.default_rng(0).integers(0, 50257, 2001)
@@ -160,7 +159,7 @@ def test_a_separator_that_ends_every_line_makes_no_column(tmp_path):
 def test_the_gpt2_preset_reads_a_folder_of_shards(kind, tmp_path):
     pieces = {"val_000000": IDS[:1025], "train_000001": IDS, "train_000002": IDS[::-1]}
     write(tmp_path, {f"fineweb_{name}.bin": shard(ids, *kind) for name, ids in pieces.items()})
-    source = prepare("gpt2", {"data.path": str(tmp_path)}, Catalogue()).source
+    source = experiment_of("gpt2", {"data.path": str(tmp_path)}).source
     x = {split: source.on_host(np.array(rows))[0].ravel() for split, rows in source.splits.items()}
     trained = np.r_[IDS, IDS[::-1]]
     np.testing.assert_array_equal(x["validation"], IDS[:1024])

@@ -9,12 +9,12 @@ from hypothesis import HealthCheck, configuration, given, settings
 from hypothesis import strategies as st
 
 from deepgames.lab import BadInput, load_data, run
-from deepgames.lab.build.experiment import prepare
 from deepgames.lab.config.catalogue import Catalogue
 from deepgames.lab.config.loading import load_config, parse_overrides
 from deepgames.lab.config.schema import Config, DataConfig, LayerConfig, TrainConfig
 from deepgames.lab.data.new_rows import prepare_rows
 from deepgames.lab.store.folder import write_config
+from tests.lab.runs import experiment_of
 
 # Hypothesis keeps caches even with no database, by default in the working folder.
 _HOME = tempfile.TemporaryDirectory()
@@ -99,7 +99,7 @@ def test_overrides(tmp_path, changes, is_for_file):
         parse_overrides(words, grid=True)
     try:
         source = CONFIG | table if is_for_file else CONFIG
-        config = prepare(source, parse_overrides(words), Catalogue()).config
+        config = experiment_of(source, parse_overrides(words)).config
     except BadInput:
         return
     write_config(tmp_path, config)
@@ -112,7 +112,7 @@ def test_config_files(tmp_path, changes):
     text = "".join(f"{key}: {value}\n" for key, value in (CONFIG | changes).items())
     (tmp_path / "config.yaml").write_text(text, "utf-8")
     with contextlib.suppress(BadInput):
-        prepare(tmp_path / "config.yaml", {}, Catalogue())
+        experiment_of(tmp_path / "config.yaml")
 
 
 @fuzz

@@ -120,6 +120,7 @@ def test_the_two_savings_and_the_verdict(network):
     said, move = certificate["sentences"], own["move"]
     assert said[0].startswith("Not settled") and f" {move['layer']}" in said[0]
     assert f"{own['train_loss']:.3g}" in said[1] and f"{online:.3g}" in said[2]
+    assert own["largest_saving_is_within_set"]
     assert own["largest_saving_found"] == max(each["saving"] for each in own["moves"])
 
 
@@ -165,6 +166,7 @@ SURE, UNSURE = Move("a", None, 0.03, (0.02, 0.04), 99), Move("b", None, 0.05, (0
 def test_a_verdict_needs_a_sure_move_or_a_proof(moves, bound, is_proof, word, layer):
     found = verdict(moves, bound, is_proof, loss=1.0)
     assert (found["verdict"], found["furthest_layer"]) == (word, layer)
+    assert found["furthest_layer_is_certain"] == (len(moves) == 1)  # the two moves' ends overlap
 
 
 @pytest.mark.parametrize(("settled", "words"), [(None, "looks settled"), (True, "has settled")])

@@ -6,11 +6,10 @@ import pytest
 
 from deepgames import lab
 from deepgames.lab import BadInput
-from deepgames.lab.build.experiment import prepare
-from deepgames.lab.config.catalogue import Catalogue
 from deepgames.lab.store.formatting import at_most
 from deepgames.report.reading import read_run
 from deepgames.report.run import run_page
+from tests.lab.runs import experiment_of
 
 LINEAR = {
     "network": [{"dense": "outputs", "init": "zeros"}],
@@ -20,7 +19,7 @@ LINEAR = {
 
 
 def source_for(path, **keys):
-    return prepare(LINEAR | {"data": {"path": str(path), **keys}}, {}, Catalogue()).source
+    return experiment_of(LINEAR | {"data": {"path": str(path), **keys}}).source
 
 
 def played(source, rounds):
@@ -97,14 +96,14 @@ def test_later_examples_change_no_earlier_round(write, tmp_path):
 def test_a_text_is_played_from_its_first_byte_on(tmp_path):
     (path := tmp_path / "t.txt").write_bytes(text := bytes(range(32, 127)) * 4)
     config = LINEAR | {"data": {"path": str(path), "context": 8}, "network": None}
-    source = prepare(config, {"model": "transformer"}, Catalogue()).source
+    source = experiment_of(config, {"model": "transformer"}).source
     assert bytes(played(source, 5)[0].ravel().tolist()) == text[:160]
 
 
 @pytest.mark.parametrize(("shuffle", "seed"), [(False, 3), (True, None)])
 def test_a_seed_for_the_split_goes_with_shuffling(shuffle, seed):
     with pytest.raises(BadInput, match="data.split_seed"):
-        prepare(LINEAR, {"train.shuffle": shuffle, "data.split_seed": seed}, Catalogue())
+        experiment_of(LINEAR, {"train.shuffle": shuffle, "data.split_seed": seed})
 
 
 @pytest.mark.slow

@@ -7,9 +7,8 @@ import pandas as pd
 import pytest
 
 from deepgames import lab
-from deepgames.lab.build.experiment import prepare
-from deepgames.lab.config.catalogue import Catalogue
 from deepgames.lab.config.loading import parse_overrides
+from tests.lab.runs import experiment_of
 
 SIZE = np.linspace(0, 1, 60)
 PETS = pd.DataFrame({"size": SIZE, "colour": ["red", "grey", "tan"] * 20, "price": 100 * SIZE})
@@ -39,10 +38,10 @@ def started(tmp_path):
         origin = {"train.start_from": str(tmp_path), "train.start_afresh": afresh}
         config = (TEXT if is_text else TABLE) | {"data": section}
         if model is None:
-            return prepare(config, origin, Catalogue()).source, data
+            return experiment_of(config, origin).source, data
         (tmp_path / "own.py").write_text(model)
         config["model"] = {"name": "own.net"}
-        return prepare(config, origin, Catalogue([tmp_path / "own.py"])).source, data
+        return experiment_of(config, origin, plugins=[tmp_path / "own.py"]).source, data
 
     return started
 
@@ -107,7 +106,7 @@ def test_ids_of_another_vocabulary_are_refused(tmp_path):
     (tmp_path / "preprocessing.json").write_text(json.dumps(lab.load_data(**section).preprocessing))
     changes = {"train.start_from": str(tmp_path), "data.vocabulary": 6}
     with pytest.raises(lab.BadInput, match="vocabulary: 5 there, and 6 here"):
-        prepare(TEXT | {"data": section}, changes, Catalogue())
+        experiment_of(TEXT | {"data": section}, changes)
 
 
 def test_a_pattern_in_a_command_is_no_yaml_alias():

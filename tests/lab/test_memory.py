@@ -9,10 +9,9 @@ import psutil
 import pytest
 
 from deepgames import lab
-from deepgames.lab.build.experiment import prepare
-from deepgames.lab.config.catalogue import Catalogue
 from deepgames.lab.train.grouping import families, fitted
 from deepgames.units import memory
+from tests.lab.runs import experiment_of
 
 # Its state is under 1 MB, but a batch's activations are 10 MB a copy.
 CONFIG = {
@@ -60,7 +59,7 @@ def test_nor_does_a_series_of_races(tmp_path, monkeypatch):
 
 @pytest.mark.slow
 def test_a_sweep_is_cut_into_groups_that_fit_one_gpu_of_eight(monkeypatch):
-    members = [prepare(CONFIG, {"seed": seed}, Catalogue()) for seed in range(6)]
+    members = [experiment_of(CONFIG, {"seed": seed}) for seed in range(6)]
     (family,) = families(members)
     engine, together = fitted(family, members)
     eight_gpus(monkeypatch, limit := engine.device_bytes() * 3 // 5)

@@ -7,11 +7,10 @@ import numpy as np
 import pytest
 
 import deepgames as dg
-from deepgames.lab.build.experiment import prepare
 from deepgames.lab.certificate.sentences import Terms
-from deepgames.lab.config.catalogue import Catalogue
 from deepgames.lab.train.summaries import unit_table
 from deepgames.report import ledger
+from tests.lab.runs import experiment_of
 
 
 @pytest.mark.parametrize("name", ["ids.npy", "ids.bin"])
@@ -20,7 +19,7 @@ def test_the_gpt2_preset_and_a_role_from_a_config(name, tmp_path):
     np.save(tmp_path / "ids.npy", ids)
     ids.tofile(tmp_path / "ids.bin")
     overrides = {"data.path": str(tmp_path / name), "model.depth": 1}
-    experiment = prepare("gpt2", overrides | {"layers": {"head": {"role": "hidden"}}}, Catalogue())
+    experiment = experiment_of("gpt2", overrides | {"layers": {"head": {"role": "hidden"}}})
     assert experiment.sample(2)[0].shape == (2, 1024)
     assert experiment.setup.model.dtype == jnp.bfloat16
     assert experiment.setup.eval_kwargs == {"train": False}
@@ -41,7 +40,7 @@ class Stack(nn.Module):
 
 def test_a_run_names_a_stacks_units_by_depth():
     config = {"model": "given.model", "player": {"name": "optax.sgd", "learning_rate": 0.1}}
-    experiment = prepare(config, {}, Catalogue(objects={"model": Stack}))
+    experiment = experiment_of(config, model=Stack)
     terms = Terms.of(experiment)
     assert terms.who("stack", 3) == "stack unit 3 at depth 1"
     assert terms.who("head", 3) == "head unit 3"

@@ -5,9 +5,8 @@ import numpy as np
 import pytest
 
 from deepgames import lab, monitors
-from deepgames.lab.build.experiment import prepare
-from deepgames.lab.config.catalogue import Catalogue
 from deepgames.lab.store.checkpoints import read_checkpoint
+from tests.lab.runs import experiment_of
 
 PLUGIN = """
 import jax
@@ -49,7 +48,7 @@ def config(gate):
 def test_a_plugin_monitor_plays_and_its_state_is_in_the_checkpoint(plugin, tmp_path):
     own = {"blocks": 10, "monitor": {"name": "mine.stubborn", "arm": 7}}
     run = lab.run(config({"wake_block": own}), out=tmp_path / "run", plugins=[plugin])
-    experiment = prepare(run.folder / "config.yaml", {}, Catalogue([plugin]))
+    experiment = experiment_of(run.folder / "config.yaml", plugins=[plugin])
     state = read_checkpoint(run.folder).state(experiment.check())
     counts, losses = state.variables["monitors"]["dense1"]["gate0"].states
     train, test = (
@@ -70,7 +69,7 @@ NEEDED = {
 @pytest.mark.parametrize("name", monitors.RULES)
 def test_every_monitor_can_be_named(name, plugin):
     own = {"monitor": {"name": name, **NEEDED.get(name, {})}, "context": "mine.brightness"}
-    state = prepare(config({"adaptive_relu": own}), {}, Catalogue([plugin])).check()
+    state = experiment_of(config({"adaptive_relu": own}), plugins=[plugin]).check()
     shapes = [leaf.shape for leaf in jax.tree.leaves(state.variables["monitors"])]
     assert {shape[0] for shape in shapes} == {10}
     assert max(shape[-1] for shape in shapes if len(shape) > 1) == 2  # arms, or a feature and bias

@@ -9,11 +9,9 @@ import pytest
 from jax.flatten_util import ravel_pytree
 
 from deepgames import lab
-from deepgames.lab.build.experiment import prepare
-from deepgames.lab.config.catalogue import Catalogue
 from deepgames.lab.store import checkpoints
 from deepgames.lab.train.engine import Engine, evaluation_size
-from tests.lab.runs import assert_same_run, checkpoint_rounds
+from tests.lab.runs import assert_same_run, checkpoint_rounds, experiment_of
 
 CONFIG = {
     "data": {"name": "regimes", "examples": 200},
@@ -24,7 +22,7 @@ CONFIG = {
 
 
 def test_the_state_is_donated_and_one_chunk_is_sent_ahead(monkeypatch):
-    engine, events = Engine(prepare(CONFIG, {}, Catalogue())), []
+    engine, events = Engine(experiment_of(CONFIG)), []
     piece = engine.feed.piece
     monkeypatch.setattr(engine.feed, "piece", lambda *own: events.append("sent") or piece(*own))
     before = engine.start()
@@ -42,8 +40,8 @@ def test_evaluation_takes_one_part_of_a_batch_unless_examples_are_small(tmp_path
         "model": {"name": "transformer", "width": 4, "depth": 1, "heads": 1},
         "train": {"batch_size": 32, "accumulate": 4},
     }
-    assert evaluation_size(prepare("text", changes, Catalogue())) == 8
-    assert evaluation_size(prepare("digits", {}, Catalogue())) == 250
+    assert evaluation_size(experiment_of("text", changes)) == 8
+    assert evaluation_size(experiment_of("digits")) == 250
 
 
 @pytest.mark.slow

@@ -14,9 +14,8 @@ from scipy.special import log_softmax
 
 import deepgames as dg
 from deepgames import lab
-from deepgames.lab.build.experiment import prepare
-from deepgames.lab.config.catalogue import Catalogue
 from deepgames.report import write_report
+from tests.lab.runs import experiment_of
 
 RNG = np.random.default_rng(0)
 X = RNG.normal(size=(60, 4, 4, 1)).astype(np.float32)
@@ -74,7 +73,7 @@ def plugins(tmp_path):
 def checked(plugins, tmp_path, changes):
     np.savez(tmp_path / "data.npz", **DATA)
     changes = {"data.path": str(tmp_path / "data.npz")} | changes
-    experiment = prepare(CONFIG, changes, Catalogue(plugins))
+    experiment = experiment_of(CONFIG, changes, plugins=plugins)
     experiment.check()
     return experiment
 

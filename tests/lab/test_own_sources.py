@@ -12,10 +12,8 @@ import yaml
 from scipy.special import log_softmax
 
 from deepgames import lab
-from deepgames.lab.build.experiment import prepare
-from deepgames.lab.config.catalogue import Catalogue
 from deepgames.lab.train.engine import Engine
-from tests.lab.runs import assert_same_run
+from tests.lab.runs import assert_same_run, experiment_of
 from tests.lab.test_devices import on_cpus
 
 CONFIG = {
@@ -112,7 +110,7 @@ def test_a_bad_source_is_refused_before_training(keys, message, plugins, tmp_pat
 
 def known(source):
     config = CONFIG | {"data": {"name": "given.source"}, "model": "given.model"}
-    return prepare(config, {}, Catalogue(objects={"source": source, "model": nn.Dense(2)})).source
+    return experiment_of(config, source=source, model=nn.Dense(2)).source
 
 
 @pytest.mark.parametrize(
@@ -137,7 +135,7 @@ def test_integer_labels_are_not_taken_for_quantities():
 def test_a_fault_that_no_sample_shows_stops_the_run_at_its_example(plugins):
     data = {"size": 200, "fault": "grows", "at": 1, "test": 0.0, "validation": 0.0}
     changes = {f"data.{key}": value for key, value in data.items()} | {"train.rounds": 50}
-    engine = Engine(prepare(CONFIG, changes, Catalogue(plugins)))
+    engine = Engine(experiment_of(CONFIG, changes, plugins=plugins))
     with pytest.raises(lab.BadInput, match="example 1 of the source is"):
         engine.play(None, 0, 50)
 
@@ -165,7 +163,7 @@ def test_a_source_runs_resumes_and_predicts(plugins, tmp_path):
 
 def test_an_edited_example_changes_the_fingerprint(plugins):
     def fingerprint(**keys):
-        return prepare(CONFIG, keys, Catalogue(plugins)).source.fingerprint
+        return experiment_of(CONFIG, keys, plugins=plugins).source.fingerprint
 
     assert fingerprint() == fingerprint() != fingerprint(**{"data.fault": "edited", "data.at": 5})
 
@@ -195,7 +193,7 @@ def test_each_of_two_hosts_reads_its_half_of_every_batch(plugins, tmp_path):
     assert codes == [0, 0], [(tmp_path / f"said{index}").read_text() for index in range(2)]
     lab.run(config, out=tmp_path / "one", plugins=plugins)
     assert_same_run(tmp_path / "two", tmp_path / "one", exactly=False)
-    rows = prepare(config, {}, Catalogue(plugins)).rows_for(0, 8)
+    rows = experiment_of(config, plugins=plugins).rows_for(0, 8)
     for index in range(2):
         read = set(np.loadtxt(tmp_path / f"read{index}", int))
         assert read & set(rows.ravel()) == set(rows[:, 2 * index : 2 * index + 2].ravel())

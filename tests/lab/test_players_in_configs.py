@@ -9,8 +9,8 @@ from scipy.special import log_softmax, softmax
 
 import deepgames as dg
 from deepgames import lab, players
-from deepgames.lab.build.experiment import prepare
-from deepgames.lab.config.catalogue import BUILT_INS, Catalogue
+from deepgames.lab.config.catalogue import BUILT_INS
+from tests.lab.runs import experiment_of
 
 BASE = {
     "data": {"name": "digits"},
@@ -33,7 +33,7 @@ def needed(name):
 
 
 def prepared(player, within):
-    return prepare(BASE | {"player": player, "within": within}, {}, Catalogue())
+    return experiment_of(BASE | {"player": player, "within": within})
 
 
 @pytest.mark.parametrize("name", players.RULES)
@@ -50,7 +50,7 @@ def test_each_player_can_be_named_and_gets_the_configs_set(name):
 def test_clipping_and_averaging_match_a_replay(tmp_path):
     config = BASE | {"player": {"name": "ogd", "learning_rate": 2.0, "clip": 0.1}}
     run = lab.run(config, {"train.average": True}, out=tmp_path / "run")
-    experiment = prepare(config, {}, Catalogue())
+    experiment = experiment_of(config)
     x, y = (
         np.c_[experiment.source.resident[0].reshape(1797, 64), np.ones(1797)],
         experiment.source.resident[1],

@@ -20,12 +20,12 @@ from typer.testing import CliRunner
 import deepgames as dg
 from deepgames import lab, players
 from deepgames.cli.main import app
-from deepgames.lab.build.experiment import prepare
 from deepgames.lab.config.catalogue import Catalogue
 from deepgames.lab.config.loading import load_config
 from deepgames.lab.race.entrants import entrants_of
 from deepgames.lab.train.engine import Engine
 from deepgames.report import write_report
+from tests.lab.runs import experiment_of
 
 pytestmark = pytest.mark.usefixtures("reuse_programs")
 
@@ -307,9 +307,7 @@ def test_the_race_of_text_nprop_is_of_an_untuned_player_against_rivals_tuned_in_
     assert tuned["adamw"] == ["learning_rate", "b1", "weight_decay"]
     assert tuned["muon"][:4] == ["learning_rate", "momentum", "adam_scale", "weight_decay"]
     for one in rivals:
-        assert (
-            prepare(one.config, one.overrides(one.start, 10), Catalogue()).config.player.clip == 2
-        )
+        assert experiment_of(one.config, one.overrides(one.start, 10)).config.player.clip == 2
 
 
 def test_a_users_search_space_holds_the_given_value_and_the_config_can_fix_a_number():
@@ -356,7 +354,7 @@ def test_each_of_our_players_can_be_a_rival(name):
         f"race.rivals.{name}.player": {key: needed[key] for key in needed if key in takes},
     }
     _, rival = entrants_of(load_config("digits", changes, Catalogue()), Catalogue(), 10)
-    config = prepare(rival.config, rival.overrides(rival.start, 10), Catalogue()).config
+    config = experiment_of(rival.config, rival.overrides(rival.start, 10)).config
     assert not config.train.quick_compile  # which the preset has, and which would distort seconds
     assert (config.within is None) == (name in ("nprop_spectral", *players.RIVALS))
     is_scheduled = isinstance(config.player.arguments.get("learning_rate"), dict)

@@ -9,8 +9,6 @@ import pytest
 from scipy import stats
 
 from deepgames import lab
-from deepgames.lab.build.experiment import prepare
-from deepgames.lab.config.catalogue import Catalogue
 from deepgames.lab.config.schema import RaceConfig, Range
 from deepgames.lab.race.scoring import FIGURES, results_table, rounds_to_close
 from deepgames.lab.race.search import Tuner, open_sides
@@ -18,6 +16,7 @@ from deepgames.lab.race.sentences import findings
 from deepgames.lab.race.stages import Outcome, Stages
 from deepgames.lab.race.tables import as_latex, as_markdown, race_tables
 from deepgames.lab.store.formatting import sweep_table, with_interval
+from tests.lab.runs import experiment_of
 
 RATE = {"a": Range(low=0.25, high=4.0)}
 
@@ -198,7 +197,7 @@ def test_a_speed_up_does_not_depend_on_the_order_of_the_rivals(rivals, tmp_path)
         for name in ("own", *rivals)
     ]
     outcomes = [Outcome(entrant, tmp_path, []) for entrant in entrants]
-    Stages(prepare("digits", changes, Catalogue()), track, [], lambda: None).play(outcomes)
+    Stages(experiment_of("digits", changes), track, [], lambda: None).play(outcomes)
     found = results_table(outcomes, 400).set_index("player")["speed_up_by_rounds"]
     # Half way from 100 rounds to 200, both `own` and `overfits` pass a loss of 2.
     assert found[["good", "overfits"]].tolist() == pytest.approx([2, 1])

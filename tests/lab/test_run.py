@@ -8,8 +8,7 @@ import pytest
 from scipy.special import log_softmax, softmax
 
 from deepgames import lab
-from deepgames.lab.build.experiment import prepare
-from deepgames.lab.config.catalogue import Catalogue
+from tests.lab.runs import experiment_of
 
 SCHEDULE = {"name": "optax.cosine_decay_schedule", "init_value": 0.1, "decay_steps": "rounds"}
 CONFIG = {
@@ -29,7 +28,7 @@ def run(tmp_path_factory):
 
 @pytest.fixture(scope="module")
 def experiment():
-    return prepare(CONFIG, {}, Catalogue())
+    return experiment_of(CONFIG)
 
 
 @pytest.fixture(scope="module")
@@ -54,7 +53,7 @@ def test_each_epoch_plays_every_training_example_once_in_a_new_order(experiment)
     for order in epochs:
         assert sorted(order[order >= 0]) == sorted(experiment.source.splits["train"])
     assert (epochs[0] != epochs[1]).any()
-    other_seed = prepare(CONFIG, {"seed": 1}, Catalogue())
+    other_seed = experiment_of(CONFIG, {"seed": 1})
     assert (other_seed.rows_for(0, 259).ravel() != epochs[0]).any()
 
 
@@ -93,11 +92,11 @@ def test_the_checkpoint_has_the_last_weights(run, replay):
 
 
 def test_the_saved_config_is_complete(run, experiment):
-    assert prepare(run.folder / "config.yaml", {}, Catalogue()).config == experiment.config
+    assert experiment_of(run.folder / "config.yaml").config == experiment.config
 
 
 @pytest.mark.parametrize("name", ["mnist-rm", "mnist-adam"])
 def test_the_mnist_presets_build_on_data_from_a_path(name, idx_folder):
-    state = prepare(name, {"data.path": str(idx_folder)}, Catalogue()).check()
+    state = experiment_of(name, {"data.path": str(idx_folder)}).check()
     kernels = [layer["kernel"].shape for layer in state.params.values()]
     assert kernels == [(4, 256), (256, 256), (256, 10)]

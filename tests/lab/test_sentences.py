@@ -10,9 +10,8 @@ import pytest
 from scipy.optimize import minimize
 
 from deepgames import lab
-from deepgames.lab.build.experiment import prepare
-from deepgames.lab.config.catalogue import Catalogue
 from deepgames.lab.store.formatting import at_most
+from tests.lab.runs import experiment_of
 
 RATE, ROUNDS = 0.05, 6
 CONFIG = {
@@ -50,7 +49,7 @@ def gradient(w, x, y, layer):
 
 def replay(options, players):
     """What each layer saw in each round, the last weights, and the training data."""
-    experiment = prepare(CONFIG, options, Catalogue())
+    experiment = experiment_of(CONFIG, options)
     (x, y), l2 = experiment.source.resident, options.get("penalty", {}).get("l2", 0)
     first = experiment.start(experiment.game, 0).params
     w = {name: np.vstack([own["kernel"], own["bias"]]).astype(float) for name, own in first.items()}

@@ -6,8 +6,7 @@ import pytest
 from scipy.special import log_softmax
 
 from deepgames import lab
-from deepgames.lab.build.experiment import prepare
-from deepgames.lab.config.catalogue import Catalogue
+from tests.lab.runs import experiment_of
 
 RNG = np.random.default_rng(0)
 IDS, REALS = RNG.integers(0, 30, (40, 6)), RNG.normal(size=(40, 6, 2)).astype(np.float32)
@@ -27,7 +26,7 @@ def opened(request, tmp_path):
         path = tmp_path / "data.npz" if request.param == "npz" else tmp_path
         changes = {"data": {"path": str(path), **keys}}
         changes |= {"model": "given.model"} if model else {}
-        return prepare(CONFIG, changes, Catalogue(objects={"model": model} if model else {}))
+        return experiment_of(CONFIG, changes, **({"model": model} if model else {}))
 
     return opened
 

@@ -17,7 +17,7 @@ from deepgames.lab.data.dataset import shuffled
 from deepgames.lab.data.source import fixed_sample
 from deepgames.lab.train import feeding
 from deepgames.lab.train.engine import Engine
-from tests.lab.runs import assert_same_run
+from tests.lab.runs import assert_same_run, experiment_of
 
 RNG = np.random.default_rng(0)
 X, Y = RNG.normal(size=(50, 4)).astype(np.float32), np.arange(50) % 3
@@ -117,7 +117,7 @@ def descended(experiment):
 
 @pytest.mark.slow
 def test_each_member_plays_its_own_epochs_across_blocks(folder):
-    members = [prepare(CONFIG, {"data.path": str(folder), "seed": s}, Catalogue()) for s in (0, 1)]
+    members = [experiment_of(CONFIG, {"data.path": str(folder), "seed": s}) for s in (0, 1)]
     epochs = [one.rows_for(0, 10).reshape(2, -1) for one in members]
     assert {tuple(sorted(own)) for own in np.concatenate(epochs)} == {(-1,) * 4 + (*range(36),)}
     assert len(np.unique(np.concatenate(epochs), axis=0)) == 4

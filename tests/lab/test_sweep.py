@@ -9,13 +9,11 @@ import pandas as pd
 import pytest
 
 from deepgames import lab
-from deepgames.lab.build.experiment import prepare
-from deepgames.lab.config.catalogue import Catalogue
 from deepgames.lab.config.loading import parse_overrides
 from deepgames.lab.train import grouping
 from deepgames.lab.train.grouping import families
 from deepgames.lab.train.recorder import Recorder
-from tests.lab.runs import assert_same_run, checkpoint_rounds
+from tests.lab.runs import assert_same_run, checkpoint_rounds, experiment_of
 
 pytestmark = pytest.mark.slow
 
@@ -89,7 +87,7 @@ def test_a_sweep_killed_between_its_members_checkpoints_resumes_exactly(
 
 
 def test_little_memory_makes_small_groups_with_the_same_results(swept, tmp_path, monkeypatch):
-    pair = [prepare(CONFIG, {"player.learning_rate": rate}, Catalogue()) for rate in (0.01, 0.02)]
+    pair = [experiment_of(CONFIG, {"player.learning_rate": rate}) for rate in (0.01, 0.02)]
     needed, _ = grouping._need(grouping.fitted(families(pair)[0], pair)[0])
     monkeypatch.setenv("DEEPGAMES_MEMORY_GB", str(1.01 * needed / 1e9))
     grid = {"player.learning_rate": [0.01, 0.02, 0.05]}
@@ -108,7 +106,7 @@ def test_little_memory_makes_small_groups_with_the_same_results(swept, tmp_path,
     ],
 )
 def test_numbers_are_traced_and_structures_run_in_turn(key, values, traced):
-    found = families([prepare(CONFIG, {key: value}, Catalogue()) for value in values])
+    found = families([experiment_of(CONFIG, {key: value}) for value in values])
     expected = [([tuple(key.split("."))], [[0, 1]])] if traced else [([], [[0]]), ([], [[1]])]
     assert [(family.traced, [family.members]) for family in found] == expected
 

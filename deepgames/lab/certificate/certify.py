@@ -216,21 +216,21 @@ def certify(
     found = plain(measures.of_the_ledger(ledger, past, found) | found | of_the_weights)
     score = engine.evaluate(engine.evaluated(state), "train").means
     skipped = skipped_rounds(run.final if run else state).item()
-    terms = Terms.of(experiment)
+    terms, sets = Terms.of(experiment), comparators(experiment, state)
     health = health_warnings(found["gates"], terms, _beats_a_constant(experiment, score))
     caveats = [*_caveats(experiment, summary, apart), *skipping_warnings(skipped)]
     caveats = [f"Warning: {text}" for text in caveats]
     certificate = {
         "format": FORMAT,
         "at_round": at_round,
-        "headline": headline(experiment, now, past, moves, online_loss, score["loss"]),
+        "headline": headline(experiment, now, past, moves, sets, online_loss, score["loss"]),
         "replay_is_identical": None if apart is None else apart == 0,
         "replay_difference": apart,
         "skipped_rounds": skipped,
         "train_examples": len(experiment.source.evaluated["train"]),
         "train_loss": score["loss"],
         "train_error": score["error"],
-        "sets": comparators(experiment, state),
+        "sets": sets,
         "options": experiment.config.certify.model_dump(),
         "warnings": [*caveats, *health],
     }

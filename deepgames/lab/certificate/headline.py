@@ -2,6 +2,7 @@
 
 import math
 import re
+from collections.abc import Mapping
 from typing import Any
 
 from deepgames.analysis.search import IF_CONVEX, LOWER_ONLY, PROVED
@@ -12,6 +13,7 @@ from deepgames.units.checks import is_known_convex
 
 USEFUL = 0.01  # the share of the training loss that a move must save to show that it is not settled
 NOT_SETTLED, SETTLED, NONE_FOUND = "not settled", "settled", "no useful move found"
+NO_SET = "the L2 ball whose radius is the largest norm that it has played"
 SAVINGS = ("could_have_saved", "could_save_now")
 _OLD_VERDICT = re.compile(r"Training (looks|has) settled.*(\nThe layer with most left.*)?")
 
@@ -29,12 +31,16 @@ def verdict(moves: list[Move], bound: float, is_proof: bool, loss: float) -> dic
     move = next(iter(shown or moves), None)
     layer = next((move for move in moves if move.unit is None), None)
     found = max([0.0, *(move.saving for move in moves)])
+    others = [other for other in moves if move and other.layer != move.layer]
     return {
         "verdict": word,
         "settled": {NOT_SETTLED: False, SETTLED: True}.get(word),
         "move": move._asdict() if move else None,
         "moves": [move._asdict() for move in moves],
         "furthest_layer": move.layer if move else None,
+        "furthest_layer_is_certain": bool(
+            move and all(move.at_least > other.at_most for other in others)
+        ),
         "largest_saving_found": found,
         "largest_saving_possible": bound if bound >= found else None,
         "layer": layer.layer if layer else None,
@@ -48,6 +54,7 @@ def headline(
     now: Savings,
     past: Savings,
     moves: list[Move],
+    sets: Mapping[str, str],
     online_loss: float,
     train_loss: float,
 ) -> dict[str, Any]:
@@ -65,8 +72,12 @@ def headline(
             if move.unit is not None:
                 sample |= {"interval": move.interval, "other_examples": move.examples}
     holds = PROVED if is_known_convex(experiment.game.error) else IF_CONVEX
+    found = verdict(moves, most_now, holds == PROVED and not sample, train_loss)
+    # A unit with no set keeps to its ball, but a layer with none moves freely.
+    is_free = [move["unit"] is None and sets[move["layer"]] == NO_SET for move in found["moves"]]
     return {
-        **verdict(moves, most_now, holds == PROVED and not sample, train_loss),
+        **found,
+        "largest_saving_is_within_set": not any(is_free[:1]),
         "online_loss": online_loss,
         "could_have_saved": most_then,
         "could_have_saved_at_least": least_then,

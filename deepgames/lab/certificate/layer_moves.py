@@ -48,6 +48,10 @@ class Move(NamedTuple):
     def at_least(self) -> float:
         return self.interval[0] if self.interval else self.saving
 
+    @property
+    def at_most(self) -> float:
+        return self.interval[1] if self.interval else self.saving
+
 
 class Trials:
     """It tries moves away from the weights of `responses`."""

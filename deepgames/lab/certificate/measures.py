@@ -18,9 +18,8 @@ from deepgames.lab.certificate.unit_moves import Savings
 from deepgames.lab.store.formatting import at_most
 from deepgames.lab.store.results import layer_quantile
 from deepgames.network.frozen import freeze
-from deepgames.units.custom_maps import map_regret
 from deepgames.units.ledger import LedgerState, accounts, relative_regret, waking_regret
-from deepgames.units.linear_maps import linear_regret
+from deepgames.units.maps import linear_regret, map_regret
 from deepgames.units.trees import Inputs, Params, Variables
 
 GATE_SAMPLE = 1000  # training examples on which switches and the zannis' gap are measured

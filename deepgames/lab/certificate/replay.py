@@ -22,10 +22,9 @@ from deepgames.game.state import GameState
 from deepgames.lab.build.experiment import Experiment
 from deepgames.lab.config.bad_input import blame
 from deepgames.lab.train.engine import Engine
-from deepgames.units.custom_maps import track_maps
 from deepgames.units.layout import Roster, by_layer
 from deepgames.units.ledger import LedgerState, accounts, waking_regret
-from deepgames.units.linear_maps import track_linear_regret
+from deepgames.units.maps import track_linear_regret, track_maps
 from deepgames.units.memory import size_in_bytes
 from deepgames.units.trees import OptState, Params
 

@@ -9,14 +9,13 @@ from deepgames.analysis.search import IF_CONVEX, LOWER_ONLY
 from deepgames.game.state import GameState
 from deepgames.lab.build.experiment import Experiment
 from deepgames.lab.build.task import TOKENS
-from deepgames.lab.certificate.headline import NOT_SETTLED, SETTLED, USEFUL
+from deepgames.lab.certificate.headline import NO_SET, NOT_SETTLED, SETTLED, USEFUL
 from deepgames.lab.store.formatting import at_least, at_most, counted, number
 from deepgames.units.layout import LayerEntry
 from deepgames.units.sets import BUILT_IN, ActionSet, Box, L1Ball, L2Ball
 
 Figures = dict[str, Any]  # a certificate, or a part of one
 MOSTLY_DEAD = 0.5
-NO_SET = "the L2 ball whose radius is the largest norm that it has played"
 _ERRORS = {
     "cross_entropy": "cross-entropy",
     "squared": "squared error",

@@ -106,7 +106,7 @@ def _files(job: Job) -> files.Files:
     if not with_ids:
         raise BadInput(
             f"data.path: token ids are read from .npy and .bin files, and {job.path} has none. "
-            f"For text, leave out data.vocabulary."
+            f"For text, leave out data.vocabulary, data.tokens and data.dtype, or set them to null."
         )
     if config.vocabulary is None:
         raise BadInput(

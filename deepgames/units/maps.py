@@ -1,6 +1,9 @@
-"""Exact PS-Grad regret against the linear maps of a set into itself, from M = Σ g wᵀ."""
+"""Exact PS-Grad regret against passing every play through a map (Balduzzi 2015, equation 1).
 
-from collections.abc import Sequence
+The maps are a user's own finite set, or all the linear maps of the action set into itself.
+"""
+
+from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 import jax
@@ -16,8 +19,75 @@ from deepgames.units.ledger import Matrices, accounts, beside_the_ledger, per_wa
 from deepgames.units.memory import require_device_memory
 from deepgames.units.referee import Sets, sets_by_layer
 from deepgames.units.sets import ActionSet, Box, L1Ball, L2Ball, Simplex
-from deepgames.units.sums import Sum
+from deepgames.units.sums import Sum, inner
 from deepgames.units.trees import Tracked, find_states
+
+
+class MapsState(NamedTuple):
+    advantages: dict[str, Sum]  # [maps, units]: Σ <g, w - φ(w)>
+
+
+def track_maps(
+    maps: Sequence[Callable[[Array], Array]], *, layout: Layout | None = None
+) -> optax.GradientTransformationExtraArgs:
+    """An optax link to put beside `track_regret`, which keeps the sums for `map_regret`.
+
+    Args:
+        maps: functions from one unit's weight vector to the vector that it might have played.
+        layout: how weights divide into units, as for `roster`.
+
+    Returns:
+        An optax transformation that passes gradients on unchanged. A game takes it in `track`.
+
+    >>> state = track_maps([jnp.negative, jnp.flip]).init({"w": jnp.zeros(3)})
+    >>> state.advantages["w"].total.shape  # a sum for each map and unit
+    (2, 1)
+    """
+    if not maps or not all(map(callable, maps)):
+        raise ValueError(f"maps must be a list of one or more functions, but got {maps!r}.")
+
+    def start(layers: Roster) -> MapsState:
+        return MapsState(
+            {n: Sum.zeros((len(maps), layer.units), layer.dtype) for n, layer in layers.items()}
+        )
+
+    def enter(state: MapsState, grads: Matrices, weights: Matrices, counted: Awake) -> MapsState:
+        advantages = {}
+        for name, w in weights.items():
+            images = [jax.vmap(one, 1, 1)(w) for one in maps]
+            if any(image.shape != w.shape for image in images):
+                raise ValueError(f"Each map must keep a unit's shape, {w.shape[:1]} in {name!r}.")
+            terms = jnp.stack([inner(grads[name], w - image) for image in images])
+            advantages[name] = state.advantages[name].add(jnp.where(counted[name], terms, 0))
+        return MapsState(advantages)
+
+    return beside_the_ledger(start, enter, layout)
+
+
+def map_regret(state: Tracked) -> dict[str, Array]:
+    """Each unit's regret against passing all its plays through the best of the tracked maps.
+
+    The figure is exact for the losses <g, w>, and is averaged over the unit's waking rounds.
+
+    Args:
+        state: a game's or an optax state that holds `track_regret` and `track_maps`.
+
+    Returns:
+        A mapping from each layer's name to an array with one figure for each unit.
+
+    >>> import deepgames as dg
+    >>> tx, w = optax.chain(dg.track_regret(), track_maps([jnp.negative])), {"w": jnp.ones(1)}
+    >>> map_regret(tx.update(w, tx.init(w), w)[1])["w"].tolist()  # it lost 1, and -w would lose -1
+    [2.0]
+    """
+    links, ledger = find_states(state, MapsState), accounts(state)
+    regrets: dict[str, Array] = {}
+    if not links:
+        raise ValueError("This state tracks no maps. Chain dg.track_maps(maps), or pass track=.")
+    for name, sums in (item for link in links for item in link.advantages.items()):
+        regret = per_waking_round(jnp.max(sums.value, axis=-2), ledger[name].rounds)
+        regrets[name] = jnp.maximum(regret, regrets.get(name, -jnp.inf))
+    return regrets
 
 
 @one_at_a_time
@@ -38,7 +108,7 @@ def total_linear_regret(moment: Array, within: ActionSet | None) -> Array:
 
 
 class MomentsState(NamedTuple):
-    moments: dict[str, Sum]  # [units, d, d]
+    moments: dict[str, Sum]  # [units, d, d]: Σ g wᵀ
 
 
 def track_linear_regret(
