@@ -16,7 +16,7 @@ from threadpoolctl import threadpool_limits
 import deepgames as dg
 
 WORK: dict[str, Callable[[], Contestant]] = {
-    "784-128-10": lambda: game(Mlp((128,)), optax.adam(1e-3), noise(128, 32, 784)),
+    "exact NProp": lambda: game(Mlp((64, 32)), dg.players.nprop(0.08, 0.06), noise(256, 16, 196)),
     "mnist-rm": lambda: game(
         Mlp((256, 256)), dg.players.regret_matching(dg.L1Ball(10.0)), noise(32, 100, 784)
     ),
@@ -27,8 +27,8 @@ WORK: dict[str, Callable[[], Contestant]] = {
 }
 # For each form: its work, the function in deepgames that applies it, and a plain one in its place.
 FORMS = {
-    "early choice": ("784-128-10", "_xla.in_place._chooses_early", lambda: False),
-    "ordering": ("784-128-10", "game.rules.not_before", lambda earlier, tree: tree),
+    "early choice": ("exact NProp", "_xla.in_place._chooses_early", lambda: False),
+    "ordering": ("exact NProp", "game.rules.not_before", lambda earlier, tree: tree),
     "columns": (
         "mnist-rm",
         "units.population.move_units",
