@@ -51,6 +51,7 @@ class Node:
     scans: tuple["Node", ...]  # that it is inside, from the outermost
     eqn: Any = None
     body: "Body | None" = None  # of a scan or a remat
+    is_backward: bool = False  # whether it is in a backward pass that the function itself makes
 
 
 @dataclasses.dataclass(eq=False, repr=False)
@@ -100,20 +101,26 @@ class Graph:
             value.maker = value.maker or node
 
     def _inline(
-        self, program: Program, inputs: Sequence[Value], nodes: list[Node], scans: tuple[Node, ...]
+        self,
+        program: Program,
+        inputs: Sequence[Value],
+        nodes: list[Node],
+        scans: tuple[Node, ...],
+        is_backward: bool = False,
     ) -> list[Value]:
         def add(eqn: Equation, given: list[Any]) -> list[Value]:
             values = [self._value(v, var.aval) for v, var in zip(given, eqn.invars, strict=True)]
             name, inner = eqn.primitive.name, called(eqn)
+            turned = is_backward or "transpose(" in str(eqn.source_info.name_stack)
             if inner is not None and name not in CUSTOM and "policy" not in eqn.params:
-                return self._inline(inner, values, nodes, scans)
+                return self._inline(inner, values, nodes, scans, turned)
             outputs = [_like(var.aval) for var in eqn.outvars]
-            nodes.append(node := Node(name, eqn.params, values, outputs, scans, eqn))
+            nodes.append(node := Node(name, eqn.params, values, outputs, scans, eqn, None, turned))
             if name == "scan":
                 self._open_scan(node)
             elif inner is not None and name not in CUSTOM:  # a remat, which shares its values
                 node.name, node.body = "remat", Body(values, [], [])
-                node.outputs = self._inline(inner, values, node.body.nodes, scans)
+                node.outputs = self._inline(inner, values, node.body.nodes, scans, turned)
             else:
                 self._link(node)
             return node.outputs
@@ -132,7 +139,7 @@ class Graph:
 
         for place, pair in enumerate(zip(scan.inputs, body.inputs, strict=True)):
             cross(SHARE if place < shared else START if place < shared + carried else SLICE, *pair)
-        body.outputs = self._inline(program, body.inputs, body.nodes, scans)
+        body.outputs = self._inline(program, body.inputs, body.nodes, scans, scan.is_backward)
         for place, (inner, outer) in enumerate(zip(body.outputs, scan.outputs, strict=True)):
             cross(END if place < carried else STACK, inner, outer)
             if place < carried:

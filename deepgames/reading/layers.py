@@ -1,6 +1,5 @@
 """From each leaf's uses to layers: the axes that count units, the bias, and who can sleep."""
 
-import collections
 import dataclasses
 import math
 from collections.abc import Iterator, Sequence
@@ -136,9 +135,8 @@ def _layer(leaf: int, shape: tuple[int, ...], found: list[Use], origins: Origins
         }
         axes = tuple(sorted(stacked)) if all(use.weights.turns for use in found) else ()
         return ReadLayer(leaf, shape, "normalisation" if is_norm else "elementwise", axes, found)
-    # A gradient penalty also uses a kernel backwards, and may come first, so go by most products.
-    counts = collections.Counter(axes for _, axes in {(u.node, unit_axes(u)) for u in main})
-    first = min(main, key=lambda use: (use.kind != "embedding", -counts[unit_axes(use)]))
+    # A gradient penalty also uses a kernel backwards, and may come first.
+    first = min(main, key=lambda use: (use.kind != "embedding", use.node.is_backward))
     layer = ReadLayer(leaf, shape, first.kind, unit_axes(first), [])
     layer.uses = [use for use in main if unit_axes(use) == layer.unit_axes]
     # Rows that were looked up go on as activations, and what is done to those is no further use.

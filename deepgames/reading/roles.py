@@ -95,8 +95,7 @@ def find_roles(trace: Trace) -> dict[int, Role]:
             owners[use.node].append(leaf)
     for leaf, uses in products.items():
         # A gradient penalty runs the layers backwards too, which says nothing of their places.
-        forward = [use for use in uses if use in trace.layers[leaf].uses]
-        products[leaf] = forward if 2 * len(forward) > len(uses) else uses
+        products[leaf] = [use for use in uses if not use.node.is_backward]
     feeds = {
         leaf: {to for use in uses for to in _destinations(use, trace, owners)}
         for leaf, uses in products.items()

@@ -72,6 +72,9 @@ class Uses:
         for leaf, found in self.of.items():
             if all(use.kind == "elementwise" for use in found) and any(map(self._strays, found)):
                 self.lost.setdefault(leaf, "its way to a product or a lookup cannot be followed")
+            products = [use for use in found if use.kind != "elementwise"]
+            if products and all(use.node.is_backward for use in products):
+                self.lost.setdefault(leaf, "it is used only inside a backward pass")
 
     def _settled(self, found: list[Use]) -> list[Use]:
         """A leaf's uses, once it is known which of them only prepare it for a product."""

@@ -119,6 +119,24 @@ def test_a_product_of_weights_with_themselves_is_no_layer(name):
     assert units_of(dg.read(loss, p, jnp.ones((4, 6)))) == wanted
 
 
+@pytest.mark.parametrize("wrap", [jax.jit, jax.checkpoint])
+@pytest.mark.parametrize("derivative", [jax.grad, jax.hessian])
+def test_a_derivative_in_the_inputs_turns_no_layer_round(derivative, wrap):
+    @wrap
+    def field(p, x):
+        return jnp.sum(jnp.tanh(x @ p["w"] + p["bias"]) @ p["head"])
+
+    def slopes(p, x):
+        return jnp.sum(jax.vmap(derivative(field, 1), (None, 0))(p, x) ** 2)
+
+    p, x = {"w": WEIGHTS["w"], "bias": jnp.ones(8), "head": FROZEN}, jnp.ones((4, 6))
+    wanted = {"w": ("dense", "hidden", 8, 7), "head": ("dense", "output", 10, 8)}
+    assert units_of(dg.read(lambda p, x: slopes(p, x) + field(p, x), p, x)) == wanted
+    alone = dg.read(slopes, p, x)
+    assert "only inside a backward pass" in alone.unread["head"]
+    assert wrap is jax.checkpoint or units_of(alone)["w"] == wanted["w"]
+
+
 @pytest.mark.parametrize(
     "after", [lambda z, x: z + jax.nn.standardize(x), lambda z, x: z / jnp.linalg.norm(z)]
 )
