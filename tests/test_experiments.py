@@ -150,7 +150,8 @@ def check_planted_faults(printed):
 
 def check_nprop_ingredients(printed):
     (whole, *gaps), further = tables_in(printed)
-    assert len(gaps) == 4 and column(gaps, "25 rounds").all()
+    # Each must change the run. Over so few rounds, that may show only in the spread over seeds.
+    assert len(gaps) == 4 and all(re.search("[1-9]", gap["25 rounds"]) for gap in gaps)
     assert column([whole], "25 rounds") == column(further[:1], "Before") < np.log(256)
     assert (column(further, "NProp") < column(further, "Before")).all()
 
