@@ -28,6 +28,7 @@ def deviation_gains(payoffs, row, column):
     return [value - np.diag(value)[:, None] for value in values]
 
 
+@pytest.mark.slow
 def test_regret_matchings_average_play_approaches_the_equilibrium_of_rock_paper_scissors():
     _, plays = play_finite(ROCK_PAPER_SCISSORS, MATCHING, 100_000)
 

@@ -41,6 +41,7 @@ def drawn(model, x, rng):
     return jax.tree.map(lambda leaf: rng.normal(size=leaf.shape) / 3, shapes)
 
 
+@pytest.mark.slow
 def test_a_convnet_of_ogd_players_follows_plain_flax_with_sgd():
     rng = np.random.default_rng(0)
     xs, ys = rng.normal(size=(20, 4, 7, 7, 2)), rng.integers(3, size=(20, 4))

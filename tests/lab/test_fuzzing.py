@@ -89,6 +89,7 @@ def _little_memory(monkeypatch):
     monkeypatch.setenv("DEEPGAMES_MEMORY_GB", "0.1")
 
 
+@pytest.mark.slow
 @fuzz
 @given(st.dictionaries(st.sampled_from(KEYS), VALUES, min_size=1, max_size=2), st.booleans())
 def test_overrides(tmp_path, changes, is_for_file):

@@ -66,6 +66,7 @@ NEEDED = {
 }
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", monitors.RULES)
 def test_every_monitor_can_be_named(name, plugin):
     own = {"monitor": {"name": name, **NEEDED.get(name, {})}, "context": "mine.brightness"}

@@ -79,6 +79,7 @@ def test_regret_falls_under_jit_vmap_and_scan(name):
     assert regret[:, 1000:].mean() < 0.02
 
 
+@pytest.mark.slow
 @every_monitor
 def test_arms_are_drawn_with_the_probabilities_given(name):
     choices = compiled(name)(*problem(name)[:2]).choices

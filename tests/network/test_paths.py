@@ -205,6 +205,7 @@ def test_the_frozen_network_matches_in_value_and_gradient(seed):
         jax.tree.map(close, trial.got["frozen_grads"], trial.got["true_grads"])
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("seed", [1, 2])
 def test_every_units_loss_is_convex_frozen_and_not_unfrozen(seed):
     rng, (layers, outputs, shape) = np.random.default_rng(seed), random_layers(seed)

@@ -136,7 +136,8 @@ AWKWARD = {
 }
 
 
-@pytest.mark.parametrize("dtype", ["float32", pytest.param("bfloat16", marks=pytest.mark.slow)])
+@pytest.mark.slow
+@pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
 def test_it_learns_from_awkward_inputs(dtype):
     layers = [nn.Dense(8, use_bias=False, dtype=dtype), nn.tanh, nn.Dense(8, dtype=dtype), nn.relu]
     model = nn.Sequential([*layers, nn.Dense(1, dtype=dtype), lambda y: y.astype("float32")])

@@ -54,6 +54,7 @@ def both(kind, condition, dtype):
     return found.astype(float), np.array(exact), points, factors
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("condition", [1.0, 1e4, 1e8])
 @pytest.mark.parametrize("kind", SETS)
 def test_float64_matches_scipy(kind, condition, x64):

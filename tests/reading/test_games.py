@@ -20,6 +20,7 @@ def one_round(game, x=X, y=Y, mask=None):
     return start, *jax.jit(game.step)(start, (x, y), mask)
 
 
+@pytest.mark.slow
 def test_a_plain_rectifier_network_has_its_true_awake_share_without_padding():
     game, real = dg.Game(zoo.MLP(), SQUARED, SGD), np.arange(64) < 40
     start, state, metrics = one_round(game, mask=real)
