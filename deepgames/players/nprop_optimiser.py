@@ -216,7 +216,8 @@ def nprop_optimiser(
         if rounds is None:
             updates, after = players(layers).update(grads, before, params, **extra)
             return updates, rewrapped(after, state)
-        g, w = _by_stack(layers, grads), _by_stack(layers, params)
+        as_weights = roster(params, layout=reading)  # the gradients' types may stack otherwise
+        g, w = _by_stack(as_weights, grads), _by_stack(as_weights, params)
         extra["stride"], pace = before.pace.after(g, w, rounds)
         updates, after = players(layers).update(grads, before.players, params, **extra)
         return updates, rewrapped(UntunedState(pace, after), state)

@@ -203,3 +203,21 @@ def test_regret_is_judged_in_a_ball_that_holds_a_frozen_bias_too():
     g, played = (np.vstack([tree["a"], tree["bias"]]) for tree in (grads, w))
     expected = (g * played).sum(0) + np.hypot(0.5, 2) * np.linalg.norm(g, axis=0)
     np.testing.assert_allclose(regret, expected, rtol=1e-5)
+
+
+def test_gradients_may_be_of_a_wider_type_than_some_weights():
+    def chained(w, x):
+        return jnp.sum(jnp.tanh(jnp.tanh(x @ w["a"]) @ w["b"]) @ w["head"])
+
+    w = {"a": jnp.eye(2, dtype=jnp.bfloat16), "b": jnp.eye(2), "head": jnp.ones((2, 1))}
+    reading = dg.read(chained, w, x := jnp.eye(2))
+    tx = dg.nprop_optimiser(reading, rounds=20)
+
+    @jax.jit
+    def evidence(w):
+        _, grads, seen = reading.observe(w, x)
+        wide, first = optax.tree.cast(grads, jnp.float32), optax.tree.scale(2, w)
+        found = tx.update(wide, tx.init(first), w, seen=seen)[1].pace.evidence
+        return found, optax.tree.vdot(wide, w)
+
+    np.testing.assert_allclose(*evidence(w), rtol=1e-5)
