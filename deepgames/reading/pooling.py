@@ -63,23 +63,22 @@ def _mixes_examples(trace: Trace) -> str | None:
 
 
 def _factors(trace: Trace) -> dict[Node, float]:
-    """What each product or quotient multiplies by, where that is a plain number other than 0."""
+    """The size of what each product or quotient multiplies by, where that is a plain number."""
     found = {}
     for node in trace.graph.order:
         for place, value in enumerate(node.inputs if node.name in ("mul", "div") else ()):
             number = trace.graph.constants.get(_source(value))
             if number is not None and not is_traced(number) and np.size(number) == 1:
-                if factor := float(np.asarray(number).item()):
+                if 0 < (factor := abs(np.asarray(number).item())) < math.inf:
                     found[node] = 1 / factor if (node.name, place) == ("div", 1) else factor
     return found
 
 
-def _growths(part: Trace, whole: Trace, parts: int) -> set[float]:
-    """For each term of the loss, how many times larger it is on the whole batch than on a part."""
-    before, after = _factors(part), _factors(whole)
-    if len(before) != len(after):  # as with a Python loop over the examples
-        return {1.0}
-    rescaled = {node: after[node] / old for node, old in zip(after, before.values(), strict=True)}
+def _growths(whole: Trace, rescaled: dict[Node, float], parts: int) -> set[float]:
+    """For each term of the loss, how many times larger it is on the whole batch than on a part.
+
+    `rescaled` says the same of each of its `_factors`.
+    """
     top, pooled = whole.graph.top, set[Value]()
     growths = {value: {1.0} for value in top.inputs[len(whole.paths) :]}
     for node in whole.graph.order:
@@ -106,8 +105,12 @@ def why_not_a_mean(part: Trace, whole: Trace, parts: int) -> str | None:
     if operation := _mixes_examples(whole):
         what = "divides by" if operation == "div" else f"takes the {operation} of"
         return f"it {what} something that depends on the whole batch"
-    if list(_factors(part).values()) == list(_factors(whole).values()):
+    before, after = list(_factors(part).values()), _factors(whole)
+    if before == list(after.values()):
         return "it never divides by the number of examples"
-    if not np.allclose(list(_growths(part, whole, parts)), 1):
+    if len(before) != len(after):  # as with a Python loop over the examples
+        return None
+    rescaled = {node: after[node] / old for node, old in zip(after, before, strict=True)}
+    if not np.allclose(list(_growths(whole, rescaled, parts)), 1):
         return "one of its terms is not divided just once by the number of examples"
     return None

@@ -74,10 +74,11 @@ def headline(
     holds = PROVED if is_known_convex(experiment.game.error) else IF_CONVEX
     found = verdict(moves, most_now, holds == PROVED and not sample, train_loss)
     # A unit with no set keeps to its ball, but a layer with none moves freely.
-    is_free = [move["unit"] is None and sets[move["layer"]] == NO_SET for move in found["moves"]]
+    largest = next(iter(found["moves"]), None)
+    is_free = largest and largest["unit"] is None and sets[largest["layer"]] == NO_SET
     return {
         **found,
-        "largest_saving_is_within_set": not any(is_free[:1]),
+        "largest_saving_is_within_set": not is_free,
         "online_loss": online_loss,
         "could_have_saved": most_then,
         "could_have_saved_at_least": least_then,
