@@ -39,6 +39,7 @@ def either_path(request, monkeypatch):
         monkeypatch.setattr("deepgames.analysis.recording.has_slopes", lambda *_: False)
 
 
+@pytest.mark.slow
 def test_regret_of_sleepy_units_and_of_a_layer_with_padding_and_a_penalty(either_path):
     def penalty(w):
         return 0.05 * w @ w

@@ -57,6 +57,7 @@ def test_only_blum_mansour_approaches_correlated_equilibrium_in_shapleys_game(sw
     np.testing.assert_allclose(np.ravel([*dg.waking_regret(state).values()]), external, atol=1e-6)
 
 
+@pytest.mark.slow
 def test_three_players_with_different_numbers_of_moves_get_their_expected_payoffs():
     rng = np.random.default_rng(0)
     payoffs, mixed = rng.normal(size=(3, 2, 3, 4)), [rng.dirichlet([1] * n) for n in (2, 3, 4)]

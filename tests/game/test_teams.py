@@ -146,6 +146,7 @@ def test_a_whole_player_and_a_reading_are_one_teams_and_step_is_move_after_obser
     assert_close(average, w, 1e-6)
 
 
+@pytest.mark.slow
 def test_teams_share_a_rounds_key_and_each_further_step_has_its_own():
     def noisy(w, batch, key):
         return {team: jax.random.normal(key, (3,)) @ w[team] for team in w}

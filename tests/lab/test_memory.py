@@ -41,6 +41,7 @@ def test_gpus_are_added_up_only_for_what_may_be_sharded_and_never_limit_a_file(m
         memory.require_device_memory("A state", 5000, 1, "")
 
 
+@pytest.mark.slow
 def test_a_run_whose_activations_do_not_fit_is_refused_and_leaves_no_folder(tmp_path, monkeypatch):
     monkeypatch.setenv("DEEPGAMES_MEMORY_GB", "0.01")
     with pytest.raises(lab.BadInput, match=r"needs \d\d\.\d+ MB.*compiled step.*train.batch_size"):

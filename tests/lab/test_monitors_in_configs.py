@@ -45,6 +45,7 @@ def config(gate):
     }
 
 
+@pytest.mark.slow
 def test_a_plugin_monitor_plays_and_its_state_is_in_the_checkpoint(plugin, tmp_path):
     own = {"blocks": 10, "monitor": {"name": "mine.stubborn", "arm": 7}}
     run = lab.run(config({"wake_block": own}), out=tmp_path / "run", plugins=[plugin])

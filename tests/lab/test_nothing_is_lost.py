@@ -92,6 +92,7 @@ def test_the_last_checkpoint_stays_if_the_next_cannot_be_read(tmp_path, monkeypa
     assert read_checkpoint(tmp_path).arrays["w"].tolist() == [1, 1]
 
 
+@pytest.mark.slow
 def test_a_moved_folder_goes_on_with_its_own_copy_of_the_data(folder):
     edit(folder / "config.yaml", "/data.parquet", "/gone/data.parquet")
     assert lab.run(folder / "config.yaml", out=folder.with_name("again")).summary["rounds"] == 4

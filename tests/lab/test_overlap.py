@@ -79,6 +79,7 @@ def test_a_run_keeps_its_kind_of_random_key(tmp_path):
         lab.resume(tmp_path / "halves", {"train.rounds": 9})
 
 
+@pytest.mark.slow
 def test_a_row_of_layers_has_the_norms_of_its_own_round(tmp_path):
     def weights_after(rounds):
         run = lab.run(CONFIG, {"train.rounds": rounds}, out=tmp_path / str(rounds))

@@ -32,6 +32,7 @@ def trained(run):
     return lab.load(run.folder)
 
 
+@pytest.mark.slow
 def test_predictions_repeat_the_runs_own_test_figures(run, trained):
     kept = trained.config.data
     assert kept.path == str(run.folder / "data.parquet")
@@ -101,6 +102,7 @@ def test_regression_on_a_frame_predicts_in_the_targets_units(tmp_path):
     )
 
 
+@pytest.mark.slow
 def test_an_autoencoder_of_byte_images_reconstructs_them_scaled(tmp_path):
     images = np.random.RandomState(0).randint(256, size=(40, 2, 2)).astype(np.uint8)
     run = lab.run(CONFIG, {"data.task": "autoencoding"}, data=(images, None), out=tmp_path)

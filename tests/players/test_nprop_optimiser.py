@@ -76,6 +76,7 @@ def passed_through(w, tokens):
     return jnp.sum(jnp.sin(logits)), (stack, jnp.concatenate([first, second]))
 
 
+@pytest.mark.slow
 def test_a_whole_model_matches_a_numpy_loop(x64):
     rng = np.random.default_rng(1)
     shapes = {"table": (9, 4), "stack": (2, 4, 4), "twice": (4, 4), "bias": (4,), "head": (4, 3)}

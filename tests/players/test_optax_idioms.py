@@ -107,6 +107,7 @@ def test_one_that_hides_the_layers_or_drops_what_was_seen_is_refused():
         jax.eval_shape(lambda: tx.update(START, tx.init(slow_and_fast), slow_and_fast))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", ["nprop", "sleeping"])
 def test_multi_steps_plays_every_row_that_any_micro_batch_looked_up(name):
     def tracked():
@@ -157,6 +158,7 @@ def test_biases_alone_can_be_played(player):
     assert {key: np.array_equal(got[key], START[key]) for key in START} == mask
 
 
+@pytest.mark.slow
 def test_what_a_scan_saw_merges_into_what_one_pass_sees():
     needs, weights = ["inputs", "deltas", "delta_moments"], np.array([1.0, 3, 0, 2])
 

@@ -42,6 +42,7 @@ def test_a_gate_with_only_a_backward_derivative_is_held_too():
     assert_close(frozen.outputs(other), np.sin(X @ w) + np.cos(X @ w) * (X @ (other - w)))
 
 
+@pytest.mark.slow
 def test_an_equinox_module_is_frozen():
     net = eqx.nn.MLP(3, 2, 5, depth=1, key=KEY)
     frozen = dg.freeze(net, eqx.filter(net, eqx.is_array), X)

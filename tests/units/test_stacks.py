@@ -111,6 +111,7 @@ def test_layers_with_inputs_of_different_shapes_share_a_state_and_move_apart():
         np.testing.assert_allclose(updates[name], np.sum(seen.inputs[name]), rtol=1e-6)
 
 
+@pytest.mark.slow
 def test_each_layer_of_a_stack_is_judged_in_its_own_set():
     params = {name: np.zeros(2, "f") for name in NAMES}
     tx = dg.track_regret(within={"a": dg.L2Ball(1.0), "b": dg.Box(1.0), "c": dg.L2Ball(2.0)})
